@@ -1,0 +1,1 @@
+"""The calibration model, its one likelihood, the Pyro program, samplers and prediction."""

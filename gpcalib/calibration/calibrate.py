@@ -1,0 +1,103 @@
+"""`calibrate`: from measurements to the posterior of θ (Modules 2 and 3)."""
+
+from typing import Any
+
+import torch
+
+from gpcalib.calibration.grid import quadrature
+from gpcalib.calibration.measurements import read_measurements
+from gpcalib.calibration.model import CalibrationModel
+from gpcalib.calibration.posterior import Estimates, Posterior
+from gpcalib.calibration.priors import Values
+from gpcalib.calibration.program import Program
+from gpcalib.calibration.sampling import sample
+from gpcalib.data.names import check_choice, check_count
+from gpcalib.data.tables import TableLike
+from gpcalib.numerics.gaussian import covariance_of
+from gpcalib.numerics.random import resolve_seed, substream
+
+__all__ = ["calibrate", "calibration_program"]
+
+
+def calibration_program(
+    model: CalibrationModel,
+    x: TableLike,
+    y: TableLike,
+    *,
+    method: str = "bayes",
+    noise_sd: Any = None,
+) -> Program:
+    """The Pyro model that `calibrate` samples, with the same arguments.
+
+    Call it inside your own model to extend it, then use `sample` or any of Pyro's algorithms.
+    """
+    if not isinstance(model, CalibrationModel):
+        raise TypeError(f"model must be a CalibrationModel, not {type(model).__name__}")
+    return Program(model, read_measurements(model.emulator, x, y, noise_sd), method)
+
+
+@torch.no_grad()
+def calibrate(
+    model: CalibrationModel,
+    x: TableLike,
+    y: TableLike,
+    *,
+    method: str = "bayes",
+    noise_sd: Any = None,
+    sampler: str = "chains",
+    ess: int = 1600,
+    seed: int | None = 0,
+    progress: bool | None = None,
+) -> Posterior:
+    """The posterior of θ given measurements (Eq. 8).
+
+    Args:
+        x: the setting of each row of `y`, or `None` if there are no inputs. Settings may repeat.
+        y: any of the responses, with NaN where nothing was measured.
+        method: `"bayes"` integrates over the uncertain hyperparameters of the discrepancy and the
+            noise. `"modular"` plugs in their maximum likelihood estimates, as the paper does, and
+            its intervals are too narrow. `"full"` also samples the emulator's hyperparameters.
+        noise_sd: known sds, laid out like `y`, or one number or row for all its rows. Where it is
+            NaN or absent, the model's noise applies.
+        sampler: `"chains"`, Pyro's `"nuts"`, or `"quadrature"` for up to three parameters.
+        ess: the least effective sample size for every parameter.
+
+    Raises:
+        ConvergenceError: if the sampler's diagnostics cannot be met.
+    """
+    check_choice(sampler, ("chains", "nuts", "quadrature"), "sampler")
+    ess, seed = check_count(ess, "ess", 100, 1_000_000), resolve_seed(seed)
+    program = calibration_program(model, x, y, method=method, noise_sd=noise_sd)
+    if sampler == "quadrature":
+        values, mean, covariance = quadrature(program, 2 * ess, seed)
+        draws = {name: value.unflatten(0, (2, -1)) for name, value in values.items()}
+        estimates = Estimates(mean, covariance, torch.full_like(mean, ess), torch.ones_like(mean))
+    else:
+        options: dict[str, Any] = {"chunk": program.chunk, "device": model.device}
+        draws, sizes, r_hat = sample(
+            program, sampler=sampler, ess=ess, seed=seed, progress=progress, **options
+        )
+        theta = draws["theta"].flatten(0, 1)
+        # Differences from a draw make a fixed parameter's mean exact and its variance zero.
+        moments = theta[0] + (theta - theta[0]).mean(0), covariance_of(theta - theta[0])
+        estimates = Estimates(*moments, sizes["theta"], r_hat["theta"])
+    return Posterior(model, program.tables, method, _completed(program, draws, seed), estimates)
+
+
+def _completed(program: Program, draws: Values, seed: int) -> Values:
+    """Add the fixed sites, and prior draws for what the measurements did not involve."""
+    model, shape = program.model, draws["theta"].shape[:2]
+    priors = program.unknowns.priors
+    draws = {
+        name: draws.get(name, prior.typical).expand(*shape, -1) for name, prior in priors.items()
+    }
+    untouched = {
+        name: sorted(set(prior.free) - set(priors[name].free))
+        for name, prior in model.priors.items()
+    }
+    if program.method != "modular" and any(untouched.values()):
+        fresh = model.draw(shape.numel(), substream(seed, 2))
+        for name, columns in untouched.items():
+            draws[name] = draws[name].clone()
+            draws[name][..., columns] = fresh[name].unflatten(0, shape)[..., columns]
+    return draws

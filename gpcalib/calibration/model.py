@@ -1,0 +1,213 @@
+"""The one statement of a problem, for planning and for calibration."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+import torch
+from gpytorch.kernels import Kernel
+from pyro.distributions import Uniform
+from torch import Tensor
+from torch.distributions import Distribution
+
+from gpcalib.calibration.discrepancy import Discrepancy, noise_prior
+from gpcalib.calibration.priors import Belief, Prior, Unknowns, Values, read_belief
+from gpcalib.data.display import Tabular
+from gpcalib.data.names import locate
+from gpcalib.data.tables import by_name
+from gpcalib.emulation.base import Emulator
+from gpcalib.kernels.correlation import correlation
+from gpcalib.numerics.gaussian import covariance_of
+from gpcalib.numerics.parallel import LIBRARY_LOCK
+from gpcalib.numerics.random import sobol_normal, substream
+
+__all__ = ["CalibrationModel"]
+
+Constraint = Callable[[Mapping[str, Tensor]], Tensor]
+
+_MARGIN = 0.1  # of the simulated range: how far past it a prior is still ordinary
+_LEAST_FEASIBLE = 0.01
+
+
+class CalibrationModel(Tabular):
+    """y(x) = η(x, θ) + δ(x) + ε (Eq. 1), with the beliefs about each term.
+
+    Args:
+        emulator: η, from `fit_emulator` or `as_emulator`.
+        prior: a mapping from parameter names to torch or Pyro distributions, or to numbers, which
+            hold a parameter fixed. Unstated ones are uniform over the simulated range. Or one
+            joint distribution of all the parameters, in the emulator's order.
+        discrepancy: beliefs about δ, or `None` to leave it out.
+        noise_sd: one value, or a mapping by response, of numbers or distributions. Unstated ones
+            are log-normal, with a median of 3% of the response's spread.
+        constraint: maps `{name: tensor}` to a Boolean tensor that says which θ are possible,
+            such as `lambda p: p["inner"] < p["outer"]`. The prior is truncated to those.
+    """
+
+    def __init__(
+        self,
+        emulator: Emulator,
+        *,
+        prior: Mapping[str, Belief] | Distribution | None = None,
+        discrepancy: Discrepancy | None = Discrepancy(),  # noqa: B008 (it is immutable)
+        noise_sd: Any = None,
+        constraint: Constraint | None = None,
+    ) -> None:
+        if not isinstance(emulator, Emulator):
+            raise TypeError("emulator must come from fit_emulator or as_emulator")
+        if not isinstance(discrepancy, Discrepancy | None):
+            raise TypeError(f"discrepancy must be a Discrepancy or None, not {discrepancy!r}")
+        self.emulator, self.discrepancy, self.constraint = emulator, discrepancy, constraint
+        self.device = emulator.scale.device
+        self.parameters, self.responses = emulator.parameter_space.names, emulator.responses
+        self.priors = {
+            "theta": self._read_prior(prior),
+            **(discrepancy.priors(emulator) if discrepancy else {}),
+            "noise_sd": noise_prior(noise_sd, emulator),
+        }
+        self.kernel = discrepancy.kernel if discrepancy else None
+        if isinstance(self.kernel, Kernel):
+            self.kernel = copy.deepcopy(self.kernel).to(self.device, torch.float64)
+            self.kernel.requires_grad_(False)
+        self.free = sorted(self.priors["theta"].free)
+        if not self.free:
+            raise ValueError("prior holds every parameter fixed, so there is nothing to calibrate")
+        self._check_range()
+
+    def replace(self, **changes: Any) -> "CalibrationModel":
+        """A copy with some of the constructor's arguments changed."""
+        stated = {
+            "emulator": self.emulator,
+            "prior": self.priors["theta"].beliefs,
+            "discrepancy": self.discrepancy,
+            "noise_sd": self.priors["noise_sd"].beliefs,
+            "constraint": self.constraint,
+        }
+        return CalibrationModel(**(stated | changes))
+
+    def unknowns(self, responses: Sequence[int], noisy: Sequence[int] | None = None) -> Unknowns:
+        """What measuring `responses` depends on, when the `noisy` ones have the model's noise."""
+        priors = dict(self.priors)
+        priors["noise_sd"] = priors["noise_sd"].only(responses if noisy is None else noisy)
+        if self.discrepancy:
+            priors["discrepancy_sd"] = priors["discrepancy_sd"].only(responses)
+        return Unknowns(priors)
+
+    def locate_parameters(self, wanted: Any) -> list[int]:
+        """The positions of some uncertain parameters; `None` means all of them."""
+        if wanted is None:
+            return self.free
+        positions = locate(wanted, self.parameters, "parameters", "parameter")
+        if not positions or not set(positions) <= set(self.free):
+            raise ValueError(f"parameters must name some that are not held fixed, not {wanted!r}")
+        return positions
+
+    def feasible(self, theta: Tensor) -> Tensor:
+        """Whether each θ meets the constraint."""
+        if self.constraint is None:
+            return torch.ones(theta.shape[:-1], dtype=torch.bool, device=self.device)
+        met = self.constraint(dict(zip(self.parameters, theta.unbind(-1), strict=True)))
+        if not isinstance(met, Tensor) or met.dtype != torch.bool or met.shape != theta.shape[:-1]:
+            raise ValueError("constraint must return a Boolean tensor shaped like each parameter")
+        return met
+
+    def draw(
+        self, count: int, seed: int, unknowns: Unknowns | None = None, skip: int = 0
+    ) -> Values:
+        """Quasi-random draws from the prior, each `count x length`. Vary `skip` for further ones."""
+        unknowns = unknowns or Unknowns(self.priors)
+        seed, skip = (substream(seed, skip), 0) if self.constraint else (seed, skip)
+        for total in (count, 4 * count, 32 * count, 256 * count + 1024):
+            scores = sobol_normal(total, unknowns.size, seed, skip).to(self.device)
+            values = unknowns.decode(unknowns.draw(scores, substream(seed, skip)))[0]
+            feasible = self.feasible(values["theta"])
+            if feasible.sum() >= count:
+                kept = feasible.nonzero()[:count, 0] if self.constraint else slice(None)
+                return {name: value.expand(total, -1)[kept] for name, value in values.items()}
+            if total > 1000 and feasible.double().mean() < _LEAST_FEASIBLE:
+                break
+        raise ValueError(f"constraint holds for under {_LEAST_FEASIBLE:.0%} of the prior")
+
+    @cached_property
+    def prior_samples(self) -> Tensor:
+        """Draws of θ from the prior, `n x r`."""
+        return self.draw(8192, 0, Unknowns({"theta": self.priors["theta"]}))["theta"]
+
+    @cached_property
+    def prior_covariance(self) -> Tensor:
+        """`r x r`: in closed form where the distributions give it, and otherwise from draws."""
+        beliefs, drawn = self.priors["theta"].beliefs, covariance_of(self.prior_samples)
+        if self.constraint is None and isinstance(beliefs, torch.distributions.MultivariateNormal):
+            return beliefs.covariance_matrix
+        if self.constraint is None and not isinstance(beliefs, Distribution):
+            return torch.diag(torch.stack(list(map(_variance, beliefs, drawn.diagonal()))))
+        return drawn
+
+    def discrepancy_correlation(self, x: Tensor, lengthscale: Tensor) -> Tensor:
+        """R_δ among `... x n x d` settings on the unit scale."""
+        if isinstance(self.kernel, str):
+            return correlation(self.kernel, x, x, lengthscale)
+        assert self.kernel is not None
+        with LIBRARY_LOCK:
+            return self.kernel(x / lengthscale.unsqueeze(-2)).to_dense()
+
+    def to_frame(self) -> pd.DataFrame:
+        """The central 95% of each belief."""
+        names = {
+            "theta": self.parameters,
+            "discrepancy_sd": self.responses,
+            "discrepancy_lengthscale": self.emulator.input_space.names,
+            "noise_sd": self.responses,
+        }
+        draws, levels = self.draw(4096, 0), self.prior_samples.new_tensor([0.025, 0.5, 0.975])
+        rows = {
+            (site, name): column.quantile(levels).tolist()
+            for site in names
+            if site in draws
+            for name, column in zip(names[site], draws[site].mT, strict=True)
+        }
+        return pd.DataFrame(rows, index=["2.5%", "50%", "97.5%"]).T
+
+    def _caption(self) -> str:
+        return "Calibration model " + ("with" if self.discrepancy else "without") + " discrepancy"
+
+    def _read_prior(self, stated: Any) -> Prior:
+        space, count = self.emulator.parameter_space, len(self.parameters)
+        if isinstance(stated, Distribution):
+            joint = read_belief(stated, "prior", self.device, joint=True)
+            assert isinstance(joint, Distribution)
+            if joint.event_shape.numel() != count:
+                raise ValueError(
+                    f"prior describes {joint.event_shape.numel()} values, but there are {count} "
+                    "parameters; give a joint distribution of them all, or a mapping by name"
+                )
+            if joint.event_shape:
+                return Prior(joint, self.device)
+        each = by_name(stated, self.parameters, "prior", "parameter")
+        beliefs = [
+            Uniform(low, high)
+            if belief is None
+            else read_belief(belief, f"prior of {name!r}", self.device)
+            for name, belief, low, high in zip(space.names, each, *space.bounds, strict=True)
+        ]
+        return Prior(beliefs, self.device)
+
+    def _check_range(self) -> None:
+        space = self.emulator.parameter_space
+        outside = ((space.to_unit(self.prior_samples) - 0.5).abs() > 0.5 + _MARGIN).double().mean(0)
+        for name, share, low, high in zip(space.names, outside, *space.bounds, strict=True):
+            if share > 0.5:
+                raise ValueError(
+                    f"prior of {name!r} has {share:.0%} of its mass outside the simulated range "
+                    f"[{low:g}, {high:g}]; check its units, or simulate a wider range"
+                )
+
+
+def _variance(belief: Belief, drawn: Tensor) -> Tensor:
+    try:
+        exact = belief.variance.reshape(()) if isinstance(belief, Distribution) else 0 * drawn
+    except NotImplementedError:
+        return drawn
+    return exact if exact.isfinite() else drawn

@@ -1,0 +1,171 @@
+"""The result of a calibration."""
+
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from gpcalib import plots
+from gpcalib.calibration.conditional import QUANTITIES
+from gpcalib.calibration.measurements import Measurements, reduce_measurements
+from gpcalib.calibration.model import CalibrationModel
+from gpcalib.calibration.prediction import Prediction, Predictor, Reality
+from gpcalib.calibration.priors import Values
+from gpcalib.data.display import Tabular
+from gpcalib.data.names import check_choice, check_count
+from gpcalib.data.tables import TableLike
+
+__all__ = ["Estimates", "Posterior"]
+
+
+class Estimates(NamedTuple):
+    mean: Tensor
+    covariance: Tensor
+    ess: Tensor
+    r_hat: Tensor
+
+
+class Posterior(Tabular):
+    """Draws of θ and of the hyperparameters, in the user's units.
+
+    Attributes:
+        samples: θ, `n x r`.
+        mean, covariance, sd: θ's moments.
+        ess, r_hat: for each parameter, the worse of the figures for its location and its spread.
+        draws: every site of the Pyro program, each `chains x draws x length`.
+    """
+
+    def __init__(
+        self,
+        model: CalibrationModel,
+        tables: tuple[Tensor, ...],
+        method: str,
+        draws: Values,
+        estimates: Estimates,
+    ) -> None:
+        self.model, self.tables, self.method, self.draws = model, tables, method, draws
+        self.mean, self.covariance, self.ess, self.r_hat = estimates
+        self.samples, self.sd = draws["theta"].flatten(0, 1), self.covariance.diagonal().sqrt()
+
+    @cached_property
+    def data(self) -> Measurements:
+        return reduce_measurements(self.model.emulator, *self.tables)
+
+    @property
+    def contraction(self) -> Tensor:
+        """1 − posterior variance / prior variance: near 0 where the data said nothing."""
+        return 1 - self.covariance.diagonal() / self.model.prior_covariance.diagonal()
+
+    def interval(self, level: float = 0.95) -> Tensor:
+        """The central interval of each parameter, `2 x r`."""
+        _check_level(level)
+        return self.samples.quantile(self.samples.new_tensor([1 - level, 1 + level]) / 2, dim=0)
+
+    def summary(self, level: float = 0.95) -> pd.DataFrame:
+        """One row for each parameter."""
+        lower, upper = self.interval(level)
+        columns = {
+            "mean": self.mean,
+            "sd": self.sd,
+            f"{50 * (1 - level):.4g}%": lower,
+            f"{50 * (1 + level):.4g}%": upper,
+            "contraction": self.contraction,
+            "ess": self.ess.round(),
+            "r_hat": self.r_hat,
+        }
+        index = pd.Index(self.model.parameters, name="parameter")
+        return pd.DataFrame({name: value.tolist() for name, value in columns.items()}, index)
+
+    def to_frame(self) -> pd.DataFrame:
+        """The samples of θ, one column for each parameter."""
+        return pd.DataFrame(self.samples.cpu().numpy(), columns=self.model.parameters)
+
+    def thinned(self, count: int) -> Values:
+        """Up to `count` evenly spaced draws of every site."""
+        count = min(check_count(count, "draws", 2, 1_000_000), len(self.samples))
+        kept = torch.arange(count, device=self.samples.device) * len(self.samples) // count
+        return {name: value.flatten(0, 1)[kept] for name, value in self.draws.items()}
+
+    def predictor(self, draws: int) -> Predictor:
+        return Predictor(self.model, self.data, self.thinned(draws), self.method)
+
+    def predict(
+        self,
+        x: TableLike = None,
+        *,
+        quantity: str = "reality",
+        level: float = 0.95,
+        draws: int = 1000,
+    ) -> Prediction:
+        """Every response at the settings `x`, measured or not, integrated over the posterior.
+
+        Args:
+            quantity: `"reality"` (η + δ), the calibrated `"simulator"` (η), the `"discrepancy"`
+                (δ), or a new `"measurement"` (η + δ + ε, with the model's noise).
+            draws: how many posterior draws to mix.
+        """
+        check_choice(quantity, QUANTITIES, "quantity")
+        _check_level(level)
+        space = self.model.emulator.input_space
+        settings = space.settings(x)
+        mean, sd, lower, upper = self.predictor(draws).marginals(settings, quantity, level)
+        names, measured = (space.names, self.model.responses), (self.tables[0], self.tables[1])
+        return Prediction(quantity, level, *names, settings, mean, sd, lower, upper, measured)
+
+    def reality(self, *, draws: int = 128) -> Reality:
+        """The real system as a BoTorch `Model` over x, for optimising it."""
+        return Reality(self.predictor(draws))
+
+    def to_arviz(self) -> Any:
+        """ArviZ's `InferenceData` (0.x) or `DataTree` (1.x): each parameter, and uncertain sites."""
+        import arviz
+
+        theta, *others = self.draws.items()
+        arrays = dict(zip(self.model.parameters, theta[1].unbind(-1), strict=True))
+        arrays |= {name: value for name, value in others if (value != value[0, 0]).any()}
+        arrays = {name: value.cpu().numpy() for name, value in arrays.items()}
+        dims = {
+            "discrepancy_sd": "response",
+            "noise_sd": "response",
+            "discrepancy_lengthscale": "input",
+        }
+        labels = {
+            "dims": {name: [dim] for name, dim in dims.items() if name in arrays},
+            "coords": {
+                "response": list(self.model.responses),
+                "input": list(self.model.emulator.input_space.names),
+            },
+        }
+        if arviz.__version__.startswith("0."):
+            return arviz.from_dict(posterior=arrays, **labels)
+        return arviz.from_dict({"posterior": arrays}, **labels)
+
+    def plot(self, axes: Any = None, *, parameters: Any = None) -> Any:
+        """Each parameter's posterior against its prior."""
+        return plots.marginals(*self._for_plot(parameters), axes)
+
+    def plot_pairs(self, axes: Any = None, *, parameters: Any = None) -> Any:
+        """Every pair of parameters against the prior, with the marginals on the diagonal."""
+        return plots.pairs(*self._for_plot(parameters), axes)
+
+    def _for_plot(self, parameters: Any) -> tuple[Any, Any, list[str]]:
+        names = self.model.parameters
+        shown = self.model.locate_parameters(parameters)
+        posterior, prior = (
+            t[:, shown].cpu().numpy() for t in (self.samples, self.model.prior_samples)
+        )
+        return posterior, prior, [names[i] for i in shown]
+
+    def _shown(self) -> pd.DataFrame:
+        return self.summary()
+
+    def _caption(self) -> str:
+        count = int(self.tables[1].isfinite().sum())
+        return f"Posterior from {count} measurements (method {self.method!r})"
+
+
+def _check_level(level: float) -> None:
+    if not 0 < level < 1:
+        raise ValueError(f"level must lie between 0 and 1, not {level!r}")

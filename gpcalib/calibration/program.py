@@ -1,0 +1,58 @@
+"""The posterior as a Pyro program."""
+
+import pyro
+from torch import Tensor
+
+from gpcalib.calibration.full import SampledEmulator
+from gpcalib.calibration.likelihood import Likelihood
+from gpcalib.calibration.measurements import Measurements, reduce_measurements
+from gpcalib.calibration.model import CalibrationModel
+from gpcalib.calibration.modular import Module2
+from gpcalib.calibration.priors import Prior, Unknowns, Values
+from gpcalib.data.names import check_choice
+
+__all__ = ["Program"]
+
+
+class Program:
+    """A Pyro model with no arguments, which returns its unknowns by site name.
+
+    The sites are vectors in the user's units, and exist only where something is uncertain:
+    `theta` (r), `discrepancy_sd` (m), `discrepancy_lengthscale` (d), `discrepancy_correlation` and
+    `noise_sd` (m). The likelihood is the factor `measurements`. Sites may carry a leading batch.
+    """
+
+    def __init__(self, model: CalibrationModel, tables: tuple[Tensor, ...], method: str) -> None:
+        check_choice(method, ("bayes", "modular", "full"), "method")
+        self.model, self.tables, self.method = model, tables, method
+        self.data: Measurements = reduce_measurements(model.emulator, *tables)
+        design = self.data.design
+        self.likelihood = Likelihood(model, design, coupled=method == "modular")
+        self.likelihood.check_size()
+        priors = model.unknowns(design.responses, design.noisy).priors
+        if method == "modular":
+            estimates = Module2(self.likelihood).estimate(self.data)
+            priors |= {name: Prior(v.tolist(), model.device) for name, v in estimates.items()}
+        self.sampled = (
+            SampledEmulator(model.emulator, design.responses) if method == "full" else None
+        )
+        self.unknowns = Unknowns(priors | (self.sampled.priors if self.sampled else {}))
+
+    @property
+    def chunk(self) -> int:
+        """How large a batch to evaluate at once."""
+        return self.likelihood.chunk(self.sampled.cost if self.sampled else 0)
+
+    def log_likelihood(self, values: Values) -> Tensor:
+        if self.sampled is None:
+            return self.likelihood.log_prob(self.data, values)
+        emulator, log_weight = self.sampled.at(values)
+        return self.likelihood.log_prob(self.data, values, emulator) + log_weight
+
+    def __call__(self) -> Values:
+        values = {
+            name: pyro.sample(name, prior) if prior.size else prior.typical
+            for name, prior in self.unknowns.priors.items()
+        }
+        pyro.factor("measurements", self.log_likelihood(values))
+        return values

@@ -1,0 +1,216 @@
+"""Reading tables as people hold them into float64 tensors."""
+
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from gpcalib.data.names import check_distinct, listing, locate, lookalike
+
+__all__ = [
+    "Table",
+    "TableLike",
+    "align",
+    "by_name",
+    "read_columns",
+    "read_matrix",
+    "read_per_cell",
+    "read_table",
+]
+
+TableLike = Any
+"""A DataFrame, Series or mapping (matched by name); an array, tensor or list (by position)."""
+
+
+class Table(NamedTuple):
+    """Numbers with their column names and row labels; NaN marks an empty cell."""
+
+    argument: str
+    values: Tensor
+    names: tuple[str, ...]
+    labels: pd.Index | None
+
+    def label(self, row: int) -> str:
+        return repr(row if self.labels is None else self.labels.tolist()[row])
+
+    def refuse(self, bad: Tensor, problem: str) -> None:
+        """Raise for the first cell marked in `bad`."""
+        if bad.any():
+            row, column = bad.nonzero()[0].tolist()
+            raise ValueError(
+                f"{self.argument}: column {self.names[column]!r}, row {self.label(row)} is "
+                f"{float(self.values[row, column]):g}, {problem}"
+            )
+
+    def require_complete(self, rows: Tensor) -> None:
+        missing = self.values.isnan() & rows.to(self.values.device)[:, None]
+        self.refuse(missing, "but it must be a finite number")
+
+
+def read_table(data: TableLike, argument: str, prefix: str) -> Table:
+    """All the columns of `data`. Unnamed ones become `prefix0`, `prefix1`, ..."""
+    frame, named = _as_frame(data, argument, ())
+    names = [str(c) if named else f"{prefix}{i}" for i, c in enumerate(frame.columns)]
+    return _convert(data, frame, names, argument)
+
+
+def read_columns(
+    data: TableLike, names: Sequence[str], argument: str, *, subset: bool = False
+) -> Table:
+    """The columns `names`, in that order. With `subset`, absent ones are left empty."""
+    frame, named = _as_frame(data, argument, names)
+    if not named:
+        if frame.shape[1] != len(names):
+            advice = " (fill unmeasured ones with NaN, or name the columns)" if subset else ""
+            raise ValueError(
+                f"{argument} has {frame.shape[1]} column(s), but needs {len(names)}: "
+                f"{listing(names)}{advice}"
+            )
+        return _convert(data, frame, names, argument)
+
+    columns = [str(column) for column in frame.columns]
+    absent = [name for name in names if name not in columns]
+    for name in absent:
+        if twin := lookalike(name, set(columns) - set(names)):
+            raise ValueError(f"{argument} has a column {twin!r}; did you mean {name!r}?")
+    if absent and (not subset or len(absent) == len(names)):
+        raise ValueError(
+            f"{argument} has no column {listing(absent)}; its columns are {listing(columns)}"
+        )
+    frame = frame.set_axis(columns, axis=1).loc[:, [column in names for column in columns]]
+    check_distinct(list(frame.columns), argument)
+    return _convert(data, frame.reindex(columns=list(names)), names, argument)
+
+
+def read_matrix(data: TableLike, names: Sequence[str], argument: str) -> Tensor:
+    """A square table with one row and one column for each name."""
+    table = read_columns(data, names, argument)
+    table.require_complete(torch.ones(len(table.values), dtype=torch.bool))
+    if table.labels is not None and not isinstance(table.labels, pd.RangeIndex):
+        return table.values[locate(names, list(map(str, table.labels)), argument, "row")].cpu()
+    if len(table.values) != len(names):
+        raise ValueError(f"{argument} has {len(table.values)} rows, but needs {len(names)}")
+    return table.values.cpu()
+
+
+def read_per_cell(data: TableLike, like: Table, argument: str) -> Table:
+    """A value for each cell of `like`, from one number, one row, or a whole table."""
+    if data is None or isinstance(data, Real) or getattr(data, "ndim", None) == 0:
+        data = np.full((1, len(like.names)), np.nan if data is None else float(data))
+    if isinstance(data, Mapping):
+        locate(list(data), like.names, argument, "response")
+    measured = [
+        name for name, any_ in zip(like.names, like.values.isfinite().any(0), strict=True) if any_
+    ]
+    frame, named = _as_frame(data, argument, measured)
+    if not named and frame.shape[1] == len(measured):
+        data = frame.set_axis(measured, axis=1)
+    table = read_columns(data, like.names, argument, subset=True)
+    if len(table.values) != 1:
+        align(like, table)
+    return table._replace(values=table.values.to(like.values).expand_as(like.values))
+
+
+def align(*tables: Table) -> None:
+    """Rows pair up by position, so refuse tables whose lengths or labels say otherwise."""
+    for before, after in pairwise(tables):
+        if len(before.values) != len(after.values):
+            raise ValueError(
+                f"{before.argument} has {len(before.values)} rows, "
+                f"but {after.argument} has {len(after.values)}"
+            )
+    labelled = [(table.argument, table.labels) for table in tables if table.labels is not None]
+    for argument, labels in labelled[1:]:
+        if not labels.equals(labelled[0][1]) and set(labels) == set(labelled[0][1]):
+            raise ValueError(
+                f"{labelled[0][0]} and {argument} have the same row labels in different orders; "
+                "sort them alike, or reset their indexes to pair the rows as they stand"
+            )
+
+
+def by_name(stated: Any, names: Sequence[str], argument: str, kind: str) -> list[Any]:
+    """One item for each name, from one value, a sequence or a mapping; `None` where unstated."""
+    if isinstance(stated, pd.DataFrame):
+        if len(stated) != 1:
+            raise ValueError(f"{argument} must have one row, not {len(stated)}")
+        stated = stated.iloc[0]
+    if isinstance(stated, pd.Series):
+        check_distinct(list(stated.index), argument)
+        stated = stated.tolist() if isinstance(stated.index, pd.RangeIndex) else stated.to_dict()
+    if isinstance(stated, np.ndarray | Tensor):
+        stated = stated.squeeze().tolist()
+    if isinstance(stated, Mapping):
+        positions = locate(list(stated), names, argument, kind)
+        found = dict(zip(positions, stated.values(), strict=True))
+        return [found.get(position) for position in range(len(names))]
+    if not isinstance(stated, list | tuple):
+        return [stated] * len(names)
+    if len(stated) != len(names):
+        raise ValueError(f"{argument} has {len(stated)} values for {len(names)} {kind}s")
+    return list(stated)
+
+
+def _as_frame(data: TableLike, argument: str, names: Sequence[str]) -> tuple[pd.DataFrame, bool]:
+    """The data as a frame, and whether its columns carry names."""
+    if isinstance(data, Mapping):
+        columns = {
+            name: value
+            if isinstance(value, pd.Series)
+            else np.atleast_1d(_as_array(value, argument))
+            for name, value in data.items()
+        }
+        if len({len(column) for column in columns.values()}) > 1:
+            raise ValueError(f"{argument} has columns of different lengths")
+        data = pd.DataFrame(columns)
+    if isinstance(data, pd.Series):
+        is_row = any(str(label) in names for label in data.index) and str(data.name) not in names
+        data = data.to_frame().T if is_row else data.to_frame()
+    if isinstance(data, pd.DataFrame):
+        default = list(data.columns) == list(range(data.shape[1]))
+        return data, not default
+    array = _as_array(data, argument)
+    if array.ndim > 2 or data is None:
+        found = "None" if data is None else f"shape {array.shape}"
+        raise ValueError(f"{argument} must be a table of rows and columns, not {found}")
+    if array.ndim < 2:
+        array = array.reshape(1, -1) if len(names) == array.size else array.reshape(-1, 1)
+    return pd.DataFrame(array), False
+
+
+def _as_array(data: Any, argument: str) -> np.ndarray:
+    if isinstance(data, Tensor):
+        return data.detach().cpu().double().numpy()
+    if isinstance(data, np.ma.MaskedArray):
+        return data.astype(float).filled(np.nan)
+    try:
+        return np.asarray(data)
+    except ValueError as error:
+        raise ValueError(f"{argument} has rows of different lengths") from error
+
+
+def _convert(data: TableLike, frame: pd.DataFrame, names: Sequence[str], argument: str) -> Table:
+    check_distinct(names, argument)
+    values = np.empty(frame.shape)
+    for position, (name, (_, column)) in enumerate(zip(names, frame.items(), strict=True)):
+        if column.dtype.kind in "mMc":
+            raise ValueError(f"{argument}: column {name!r} holds {column.dtype}, not real numbers")
+        if column.dtype.kind not in "fiub":
+            column = column.astype(object).map(lambda cell: None if not str(cell).strip() else cell)
+            text = pd.to_numeric(column, errors="coerce").isna() & column.notna()
+            if text.any():
+                raise ValueError(
+                    f"{argument}: column {name!r}, row {column.index[text].tolist()[0]!r} is "
+                    f"{column[text].iloc[0]!r}, not a number"
+                )
+            column = pd.to_numeric(column)
+        values[:, position] = column.to_numpy(dtype=float, na_value=np.nan)
+    device = data.device if isinstance(data, Tensor) else "cpu"
+    labels = frame.index if isinstance(data, pd.DataFrame | pd.Series) else None
+    table = Table(argument, torch.tensor(values, device=device), tuple(names), labels)
+    table.refuse(table.values.isinf(), "but it must be finite")
+    return table

@@ -1,0 +1,1 @@
+"""Emulators: Module 1, its cross-validation, and wrappers for users' own models."""

@@ -1,0 +1,114 @@
+"""What the likelihood asks of an emulator: a mean and a covariance at a batch of θ."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gpcalib.data.names import listing
+from gpcalib.data.space import Space
+from gpcalib.emulation.gaussian_model import GaussianModel
+from gpcalib.kernels.kronecker import Cells, kronecker, take
+
+__all__ = ["Emulator", "Moments", "beside", "standardisation"]
+
+
+class Moments(NamedTuple):
+    """k standardised responses at n points. With no covariance given, they are known exactly."""
+
+    mean: Tensor  # ... x k x n
+    sigma: Tensor | None = None  # with the next two, the arguments of `kronecker`
+    spatial: Tensor | None = None
+    group: Tensor | None = None
+    dense: Tensor | None = None  # ... x kn x kn, response by response
+
+    def covariance(self, rows: Cells, columns: Cells) -> Tensor:
+        """`... x blocks x side x side'`, where the batch dimensions may be missing."""
+        if self.sigma is not None and self.spatial is not None:
+            return kronecker(self.sigma, self.spatial, rows, columns, self.group)
+        if self.dense is None:
+            return self.mean.new_zeros(*rows.response.shape, columns.response.shape[-1])
+        k, n = self.mean.shape[-2:]
+        row, column = (cells.response * n + cells.setting for cells in (rows, columns))
+        return take(self.dense.flatten(-2), row[..., None] * (k * n) + column[:, None])
+
+
+def beside(x: Tensor, theta: Tensor) -> tuple[Tensor, Tensor]:
+    """`x` and `theta` with all but their last dimensions broadcast."""
+    shape = torch.broadcast_tensors(x.sum(-1), theta.sum(-1))[0].shape
+    return x.expand(*shape, -1), theta.expand(*shape, -1)
+
+
+class Emulator(GaussianModel):
+    """A simulator's responses, as a BoTorch `Model` over the columns `[x, θ]`.
+
+    Attributes:
+        input_space, parameter_space: the names and simulated ranges of x and θ.
+        responses: the responses' names.
+        centre, scale: each response's mean and spread, which standardise it.
+        groups: lists of response positions; errors in different groups are independent.
+    """
+
+    def __init__(
+        self,
+        input_space: Space,
+        parameter_space: Space,
+        responses: tuple[str, ...],
+        standardisation: tuple[Tensor, Tensor],
+        groups: list[list[int]],
+    ) -> None:
+        super().__init__()
+        self.input_space, self.parameter_space = input_space, parameter_space
+        self.responses, self.groups = responses, groups
+        self.centre, self.scale = standardisation
+        self.bounds = torch.cat([input_space.bounds, parameter_space.bounds], -1)
+
+    @abstractmethod
+    def moments(
+        self, x: Tensor, theta: Tensor, responses: Sequence[int], *, nugget: bool = True
+    ) -> Moments:
+        """At `... x n x d` and `... x (n or 1) x r`, both on the unit scale.
+
+        With `nugget`, which needs one θ for all n, the covariance includes any variation too rough to emulate.
+        """
+
+    def mean(self, x: Tensor, theta: Tensor, responses: Sequence[int]) -> Tensor:
+        """`moments(...).mean`, where that can be had for less."""
+        return self.moments(x, theta, responses).mean
+
+    def cost(self, settings: int, responses: Sequence[int]) -> int:
+        """Roughly how many values `moments` holds for each θ, which sets the size of a chunk."""
+        return settings * (len(responses) + self.bounds.shape[-1])
+
+    def noise_variance(self) -> Tensor:
+        return torch.zeros_like(self.scale)
+
+    def joint(self, X: Tensor, responses: Sequence[int]) -> tuple[Tensor, Tensor]:
+        moments = self.moments(*self.split(X), responses, nugget=False)
+        cells = Cells.interleaved(len(responses), X.shape[-2], X.device)
+        centre, scale = (t[list(responses)][cells.response[0]] for t in (self.centre, self.scale))
+        mean = centre + scale * cells.read(moments.mean).squeeze(-2)
+        covariance = moments.covariance(cells, cells).squeeze(-3) * scale[:, None] * scale
+        return mean, covariance.expand(*mean.shape, -1)
+
+    def split(self, X: Tensor) -> tuple[Tensor, Tensor]:
+        """Columns `[x, θ]` in the user's units, as x and θ on the unit scale."""
+        x, theta = X.split([len(self.input_space), len(self.parameter_space)], -1)
+        return self.input_space.to_unit(x), self.parameter_space.to_unit(theta)
+
+    def __repr__(self) -> str:
+        return (
+            f"{type(self).__name__}(inputs=[{listing(self.input_space.names)}], "
+            f"parameters=[{listing(self.parameter_space.names)}], "
+            f"responses=[{listing(self.responses)}])"
+        )
+
+
+def standardisation(y: Tensor) -> tuple[Tensor, Tensor]:
+    """Each column's mean and sd, ignoring NaN. A constant column is scaled by its own size."""
+    centre = y.nanmean(0)
+    sd = ((y - centre).square().nansum(0) / (y.isfinite().sum(0) - 1)).sqrt()
+    size = torch.where(centre == 0, 1.0, centre.abs())
+    return centre, torch.where(sd > 1e-14 * centre.abs(), sd, size)

@@ -1,0 +1,113 @@
+"""`fit_emulator`: from the user's tables to an emulator."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from gpytorch.kernels import Kernel
+
+from gpcalib.data.names import check_choice, check_distinct, locate
+from gpcalib.data.space import Space
+from gpcalib.data.tables import Table, TableLike, align, read_table
+from gpcalib.emulation.base import standardisation
+from gpcalib.emulation.estimation import Recipe, Training, estimate
+from gpcalib.emulation.fitted import FittedEmulator, Labels
+from gpcalib.emulation.runs import distinct_rows
+from gpcalib.numerics.parallel import progress_bar
+
+__all__ = ["fit_emulator"]
+
+_MAX_RESPONSES = 2000
+
+
+def fit_emulator(
+    x: TableLike,
+    theta: TableLike,
+    y: TableLike,
+    *,
+    kernel: str | Kernel = "matern52",
+    mean: str = "constant",
+    groups: str | Sequence[Sequence[str]] = "auto",
+    nugget: float | None = None,
+    stochastic: bool | None = None,
+    plain: bool = False,
+    progress: bool | None = None,
+) -> FittedEmulator:
+    """Fit Gaussian processes to simulator runs (Module 1). No random numbers are used.
+
+    Args:
+        x: the controllable inputs of each run, or `None` if there are none.
+        theta: the calibration parameters of each run.
+        y: the responses, with NaN where a run failed or lacks one.
+        kernel: `"matern52"`, `"rbf"` (Eq. 3), or a one-output GPyTorch kernel over `[x, θ]`
+            scaled to the unit cube. The kernel is copied, and the copy's parameters are fitted.
+        mean: `"constant"` or `"linear"`.
+        groups: which responses share an R: `"auto"` (by evidence), `"shared"`, `"separate"`, or
+            lists of names. Responses missing from different runs never share one.
+        nugget: the ratio of white variance to the process's. It is estimated by default.
+        stochastic: whether the nugget is simulation noise, which calibration can ignore, or real
+            variation too rough to emulate. By default it is noise only if repeated runs differ.
+        plain: the paper's estimate, with no priors, shrinkage or correction of the variance.
+        progress: show a bar always, never, or by default once the fit proves long.
+    """
+    check_choice(mean, ("constant", "linear"), "mean")
+    if nugget is not None and not 0 <= nugget < math.inf:
+        raise ValueError(f"nugget must be a non-negative number or None, not {nugget!r}")
+    inputs, parameters, responses = _read_runs(x, theta, y)
+    centre, scale = standardisation(responses.values)
+    labels = Labels(
+        Space.spanning(inputs.names, inputs.values),
+        Space.spanning(parameters.names, parameters.values),
+        responses.names,
+        (centre, scale),
+    )
+    space = labels.parameter_space
+    for name, low, high in zip(space.names, space.low, space.high, strict=True):
+        if low == high:
+            raise ValueError(f"theta: column {name!r} never varies, so it cannot be calibrated")
+    runs = Training(
+        labels.input_space.to_unit(inputs.values),
+        space.to_unit(parameters.values),
+        (responses.values - centre) / scale,
+    )
+    stochastic = _repeats_differ(runs) if stochastic is None else stochastic
+    recipe = Recipe(kernel, mean, _read_groups(groups, responses.names), nugget, stochastic, plain)
+    with progress_bar("Fitting", None, progress) as bar:
+        fits = estimate(runs, recipe, responses.names, bar.update)
+    return FittedEmulator(labels, runs, recipe, fits)
+
+
+def _read_runs(x: TableLike, theta: TableLike, y: TableLike) -> list[Table]:
+    """The three tables, less the rows with no response at all."""
+    parameters, responses = read_table(theta, "theta", "theta"), read_table(y, "y", "y")
+    empty = Table("x", responses.values[:, :0], (), None)
+    tables = [empty if x is None else read_table(x, "x", "x"), parameters, responses]
+    align(*tables[x is None :])
+    check_distinct([name for table in tables for name in table.names], "x, theta and y together")
+    if not parameters.names or not 0 < len(responses.names) <= _MAX_RESPONSES:
+        raise ValueError(f"theta needs at least one column, and y from 1 to {_MAX_RESPONSES}")
+    kept = responses.values.isfinite().any(-1)
+    if kept.sum() < 2:
+        raise ValueError(f"too few runs: y has {int(kept.sum())} rows with a response")
+    for table in tables[:2]:
+        table.require_complete(kept)
+    device = next((t.values.device for t in tables if not t.values.is_cpu), kept.device)
+    return [table._replace(values=table.values.to(device)[kept.to(device)]) for table in tables]
+
+
+def _read_groups(
+    groups: str | Sequence[Sequence[str]], names: Sequence[str]
+) -> str | list[list[int]]:
+    if isinstance(groups, str):
+        check_choice(groups, ("auto", "shared", "separate"), "groups")
+        return groups
+    stated = [locate(group, names, "groups", "response") for group in groups]
+    listed = [j for group in stated for j in group]
+    check_distinct([names[j] for j in listed], "groups")
+    return stated + [[j] for j in range(len(names)) if j not in listed]
+
+
+def _repeats_differ(runs: Training) -> bool:
+    distinct, point = distinct_rows(torch.cat([runs.x, runs.theta], -1))
+    first = runs.y.new_empty(len(distinct), runs.y.shape[-1]).index_copy(0, point, runs.y)
+    return bool(((runs.y - first[point]).abs() > 1e-6).any())

@@ -1,0 +1,160 @@
+"""The emulator that `fit_emulator` returns."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import pandas as pd
+import torch
+from gpytorch.likelihoods import MultitaskGaussianLikelihood
+from torch import Tensor
+
+from gpcalib.data.space import Space
+from gpcalib.emulation.base import Emulator, Moments
+from gpcalib.emulation.estimation import Group, Recipe, Training, condition, estimate
+from gpcalib.emulation.gaussian_model import GaussianModel
+from gpcalib.emulation.validation import CrossValidation
+
+__all__ = ["FittedEmulator", "Labels"]
+
+
+class Labels(NamedTuple):
+    """The names and units of a fitted emulator: the first arguments of `Emulator`."""
+
+    input_space: Space
+    parameter_space: Space
+    responses: tuple[str, ...]
+    standardisation: tuple[Tensor, Tensor]
+
+
+class FittedEmulator(Emulator):
+    """Independent groups of responses, each a Σ⊗R Gaussian process (Eq. 2) given the runs."""
+
+    def __init__(
+        self, labels: Labels, runs: Training, recipe: Recipe, fits: Sequence[Group]
+    ) -> None:
+        super().__init__(*labels, [fit.responses for fit in fits])
+        self.labels, self.runs, self.recipe, self.fits = labels, runs, recipe, list(fits)
+
+    def _needed(self, responses: Sequence[int]) -> tuple[list[Group], list[int], list[int]]:
+        """The groups that hold `responses`, and where each response lies in and among them."""
+        fits = [fit for fit in self.fits if not set(fit.responses).isdisjoint(responses)]
+        stacked = [(j, number) for number, fit in enumerate(fits) for j in fit.responses]
+        place = {j: (position, number) for position, (j, number) in enumerate(stacked)}
+        return fits, [place[j][0] for j in responses], [place[j][1] for j in responses]
+
+    def mean(self, x: Tensor, theta: Tensor, responses: Sequence[int]) -> Tensor:
+        fits, position, _ = self._needed(responses)
+        return torch.cat([fit.process.mean(x, theta).mT for fit in fits], -2)[..., position, :]
+
+    def moments(
+        self, x: Tensor, theta: Tensor, responses: Sequence[int], *, nugget: bool = True
+    ) -> Moments:
+        fits, position, group = self._needed(responses)
+        total = sum(len(fit.responses) for fit in fits)
+        same = (x.unsqueeze(-2) == x.unsqueeze(-3)).all(-1)
+        means, spatials, rows, before = [], [], [], 0
+        for fit in fits:
+            mean, spatial = fit.process.predict(x, theta)
+            if nugget and not self.recipe.stochastic:
+                spatial = spatial + fit.process.nugget[..., None, None] * same
+            after = before + len(fit.responses)
+            rows.append(torch.nn.functional.pad(fit.sigma, (before, total - after)))
+            means.append(mean.mT)
+            spatials.append(spatial)
+            before = after
+        return Moments(
+            torch.cat(means, -2)[..., position, :],
+            torch.cat(rows, -2)[..., position, :][..., position],
+            torch.stack(spatials, -3),
+            torch.tensor(group, device=x.device) if len(fits) > 1 else None,
+        )
+
+    def cost(self, settings: int, responses: Sequence[int]) -> int:
+        def held(fit: Group) -> int:
+            runs = fit.process.runs
+            if runs.crossed:
+                return len(runs.theta) + (len(runs.x) + settings) * fit.process.weights.shape[-1]
+            return len(runs.theta) * settings
+
+        fits = self._needed(responses)[0]
+        return max(map(held, fits)) + len(fits) * settings**2
+
+    def noise_variance(self) -> Tensor:
+        variance = torch.zeros_like(self.scale)
+        for fit in self.fits:
+            variance[fit.responses] = fit.process.nugget * fit.sigma.diagonal()
+        return variance * self.scale.square()
+
+    def summary(self) -> pd.DataFrame:
+        """Each response's group, nugget sd, and length scales as fractions of each range."""
+        table = pd.DataFrame(index=pd.Index(self.responses, name="response"))
+        owner = {j: number for number, group in enumerate(self.groups) for j in group}
+        table["group"] = [owner[j] for j in range(self.num_outputs)]
+        table["nugget_sd"] = self.noise_variance().sqrt().tolist()
+        if isinstance(self.recipe.kernel, str):
+            scales = torch.stack([self.fits[g].process.raw[:-1].exp() for g in table["group"]])
+            names = self.input_space.names + self.parameter_space.names
+            table[[f"lengthscale[{name}]" for name in names]] = scales.cpu().numpy()
+        return table
+
+    def cross_validate(self) -> CrossValidation:
+        """Leave out each run in turn, in closed form. A run is all the rows with one θ."""
+        errors, variance = (torch.full_like(self.runs.y, torch.nan) for _ in range(2))
+        for fit in self.fits:
+            error, unscaled = fit.process.held_out(by_run=True)
+            row = fit.process.runs.row
+            cells = row[row >= 0, None], row.new_tensor(fit.responses)
+            errors[cells] = error[row >= 0]
+            variance[cells] = unscaled[row >= 0, None] * fit.sigma.diagonal()
+        simulated = self.centre + self.scale * self.runs.y
+        return CrossValidation(
+            self.responses, simulated, errors * self.scale, variance.sqrt() * self.scale, self.scale
+        )
+
+    def subset_output(self, idcs: Sequence[int]) -> "FittedEmulator":
+        kept = self._positions(idcs)
+        labels = self.labels._replace(
+            responses=tuple(self.responses[j] for j in kept),
+            standardisation=(self.centre[kept], self.scale[kept]),
+        )
+        runs, fits = self.runs._replace(y=self.runs.y[:, kept]), []
+        for fit in self._needed(kept)[0]:
+            inside = [i for i, j in enumerate(fit.responses) if j in kept]
+            members = [kept.index(fit.responses[i]) for i in inside]
+            process = condition(runs, self.recipe, members, fit.process.raw)
+            fits.append(Group(members, process, fit.sigma[inside][:, inside], fit.shrinkage))
+        sharing = self.recipe.groups
+        sharing = sharing if isinstance(sharing, str) else [fit.responses for fit in fits]
+        return FittedEmulator(labels, runs, self.recipe._replace(groups=sharing), fits)
+
+    def condition_on_observations(
+        self, X: Tensor, Y: Tensor, noise: Tensor | None = None
+    ) -> GaussianModel:
+        """Add runs, keeping the hyperparameters. The result can be calibrated in its turn.
+
+        With `noise`, batches or gradients, the result is a plain BoTorch model.
+        """
+        general = super().condition_on_observations(X, Y, noise)
+        if noise is not None or general.batch_shape or X.requires_grad:
+            return general
+        added = (
+            *self.split(X.to(self.scale)),
+            (Y.detach().to(self.scale) - self.centre) / self.scale,
+        )
+        runs = Training(*map(torch.cat, zip(self.runs, added, strict=True)))
+        fits = [
+            fit._replace(process=condition(runs, self.recipe, fit.responses, fit.process.raw))
+            for fit in self.fits
+        ]
+        return FittedEmulator(self.labels, runs, self.recipe, fits)
+
+    @property
+    def likelihood(self) -> MultitaskGaussianLikelihood:
+        """For building the `ExactMarginalLogLikelihood` that `fit_gpytorch_mll` takes."""
+        return MultitaskGaussianLikelihood(self.num_outputs)
+
+    def custom_fit(self, mll: Any, **_: Any) -> Any:
+        """BoTorch's `fit_gpytorch_mll` calls this, to repeat Module 1 on the current runs."""
+        self.fits = estimate(self.runs, self.recipe, self.responses)
+        self.groups = [fit.responses for fit in self.fits]
+        return mll.eval()

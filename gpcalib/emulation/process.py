@@ -1,0 +1,114 @@
+"""One Σ⊗R Gaussian process conditioned on runs, with B integrated out and Σ profiled out."""
+
+import torch
+from torch import Tensor
+
+from gpcalib.emulation.factors import CrossedFactor, DenseFactor
+from gpcalib.emulation.families import Family
+from gpcalib.emulation.runs import Runs
+from gpcalib.numerics.gaussian import cholesky, eye_like, half_log_det, inverse_root
+
+__all__ = ["Process", "loss_and_gradient"]
+
+# Keeps the logarithm finite for a response that the mean fits exactly.
+_SCATTER_FLOOR = 1e-24
+
+
+class Process:
+    """Generalised least squares for Eq. 4.
+
+    Args:
+        raw: the family's hyperparameters followed by the log nugget; one vector or a batch.
+        parts: the runs' correlation in x and in θ, where the caller has it already.
+    """
+
+    def __init__(
+        self, runs: Runs, family: Family, raw: Tensor, parts: tuple[Tensor, Tensor] | None = None
+    ) -> None:
+        self.runs, self.family, self.raw, self.nugget = runs, family, raw, raw[..., -1].exp()
+        self.points = runs.x, runs.theta
+        parts = parts or family.parts(raw[..., :-1], self.points, self.points)
+        self.factor = (CrossedFactor if runs.crossed else DenseFactor)(*parts, self.nugget)
+        basis, y = self.factor.whiten(runs.basis), self.factor.whiten(runs.y)
+        root = cholesky(basis.mT @ basis)
+        self.trend_root = inverse_root(root).mT
+        basis = basis @ self.trend_root
+        coefficients = basis.mT @ y
+        residual = y - basis @ coefficients
+        self.coefficients = self.trend_root @ coefficients
+        self.scatter = residual.mT @ residual
+        self.scatter = self.scatter + _SCATTER_FLOOR * eye_like(self.scatter)
+        self.weights = self.factor.finish_solve(torch.cat([residual, basis], -1))
+        """R⁻¹(Y − HB), then R⁻¹H(HᵀR⁻¹H)^(−½)."""
+        self.half_log_det = self.factor.half_log_det + half_log_det(root)
+
+    @property
+    def size(self) -> int:
+        return self.scatter.shape[-1]
+
+    def losses(self) -> Tensor:
+        """Each response's negative restricted log likelihood, up to a constant."""
+        scatter = self.scatter.diagonal(dim1=-2, dim2=-1)
+        return self.runs.dof / 2 * scatter.log() + self.half_log_det.unsqueeze(-1)
+
+    def shrunk_scatter(self, shrinkage: float) -> Tensor:
+        """Pulls the correlations towards zero, which no change of units affects."""
+        return self.scatter * (1 - shrinkage * (1 - eye_like(self.scatter)))
+
+    def joint_loss(self, root: Tensor) -> Tensor:
+        """The same for all the responses together, from the scatter's Cholesky factor."""
+        return self.runs.dof * half_log_det(root) + self.size * self.half_log_det
+
+    def mean(self, x: Tensor, theta: Tensor) -> Tensor:
+        """`... x n x k`."""
+        cross = self.family.parts(self.raw[..., :-1], (x, theta), self.points)
+        basis = self.runs.basis_at(x, theta)
+        trend = basis @ self.coefficients[..., : basis.shape[-1], :]
+        return trend + self.factor.project(*cross, self.weights[..., : self.size])
+
+    def predict(self, x: Tensor, theta: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean, and the `... x n x n` matrix that multiplies Σ, without the nugget."""
+        raw = self.raw[..., :-1]
+        cross = self.family.parts(raw, (x, theta), self.points)
+        basis = self.runs.basis_at(x, theta)
+        terms = basis.shape[-1]
+        projected = self.factor.project(*cross, self.weights)
+        mean = basis @ self.coefficients[..., :terms, :] + projected[..., : self.size]
+        doubt = basis @ self.trend_root[..., :terms, :] - projected[..., self.size :]
+        doubt = doubt * doubt.mT if doubt.shape[-1] == 1 else doubt @ doubt.mT
+        return mean, self.family.among(raw, (x, theta)) - self.factor.explained(*cross) + doubt
+
+    def held_out(self, *, by_run: bool) -> tuple[Tensor, Tensor]:
+        """Each cell's error `N x k` and unscaled variance `N`, when it or its run is left out."""
+        cells = self.runs.cells_by_run()
+        present = (cells >= 0) & (self.runs.row[cells] >= 0)
+        weights, trend = self.weights[cells].tensor_split([self.size], -1)
+        precision = self.factor.inverse_blocks(cells) - trend @ trend.mT
+        identity = eye_like(precision)
+        coupled = present[:, :, None] & present[:, None, :] & (by_run | (identity == 1))
+        covariance = torch.cholesky_inverse(cholesky(torch.where(coupled, precision, identity)))
+        errors = torch.full_like(self.runs.y, torch.nan)
+        errors[cells[present]] = (covariance @ weights)[present]
+        variance = torch.full_like(errors[:, 0], torch.nan)
+        variance[cells[present]] = covariance.diagonal(dim1=-2, dim2=-1)[present]
+        return errors, variance
+
+
+def loss_and_gradient(
+    runs: Runs, family: Family, raw: Tensor, *, joint: bool
+) -> tuple[Tensor, Tensor]:
+    """The profile loss at a batch of hyperparameters: Eq. 4 if `joint`, else with Σ diagonal."""
+    with torch.enable_grad():
+        raw = raw.detach().requires_grad_()
+        parts = family.parts(raw[:, :-1], (runs.x, runs.theta), (runs.x, runs.theta))
+    with torch.no_grad():
+        process = Process(runs, family, raw, parts)
+        root = cholesky(process.shrunk_scatter(0.0 if joint else 1.0))
+        weights, trend = process.weights.tensor_split([process.size], -1)
+        weights = weights @ inverse_root(root).mT
+        outer = torch.cat([runs.dof**0.5 * weights, process.size**0.5 * trend], -1)
+        *slopes, for_nugget = process.factor.pull_back(*parts, process.size, outer)
+    live = [(part, slope) for part, slope in zip(parts, slopes, strict=True) if part.requires_grad]
+    (gradient,) = torch.autograd.grad([part for part, _ in live], raw, [slope for _, slope in live])
+    gradient[:, -1] = for_nugget * process.nugget
+    return process.joint_loss(root), gradient / 2

@@ -1,0 +1,108 @@
+"""Simulator runs arranged for fitting, on their Kronecker grid where they are crossed."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gpcalib.emulation.base import beside
+from gpcalib.kernels.means import regression_basis
+
+__all__ = ["MAX_RUNS", "Runs", "arrange", "distinct_rows"]
+
+MAX_RUNS = 5000
+_MAX_CELLS = 500_000
+_MAX_GAPS = 500
+_MAX_GAP_SHARE = 0.15
+
+
+class Runs(NamedTuple):
+    """N cells. When crossed, `x` and `theta` hold the distinct values and x varies fastest."""
+
+    x: Tensor
+    theta: Tensor
+    y: Tensor  # (batch x) N x k
+    row: Tensor  # N: each cell's row in the user's table, or -1 for a gap in the grid
+    crossed: bool
+    mean: str
+    terms: Tensor  # the regression terms that the runs can determine
+    basis: Tensor  # N x p
+
+    @property
+    def dof(self) -> int:
+        return self.basis.shape[0] - self.basis.shape[1]
+
+    def basis_at(self, x: Tensor, theta: Tensor) -> Tensor:
+        """h at new points, without the columns for the gaps, which are zero there."""
+        if self.mean == "constant":
+            return x.new_ones(1, 1)
+        return regression_basis(self.mean, torch.cat(beside(x, theta), -1))[..., self.terms]
+
+    def cells_by_run(self) -> Tensor:
+        """`runs x cells` indices, padded with -1. A run is all the cells at one θ."""
+        if self.crossed:
+            return torch.arange(len(self.row), device=self.row.device).view(len(self.theta), -1)
+        distinct, run = distinct_rows(self.theta)
+        turn = _occurrence(run)
+        cells = run.new_full((len(distinct), int(turn.max()) + 1), -1)
+        cells[run, turn] = torch.arange(len(run), device=run.device)
+        return cells
+
+
+def distinct_rows(values: Tensor) -> tuple[Tensor, Tensor]:
+    """The distinct rows, and each row's position among them."""
+    if values.shape[-1] == 0:
+        return values[:1], values.new_zeros(len(values), dtype=torch.long)
+    return values.unique(dim=0, return_inverse=True)
+
+
+def arrange(x: Tensor, theta: Tensor, y: Tensor, mean: str, *, cross: bool = True) -> Runs:
+    """The rows of `y` without NaN. Rows repeated exactly carry no news, and count once."""
+    row = y.isfinite().all(-1).nonzero().squeeze(-1)
+    row = row[_occurrence(distinct_rows(torch.cat([x, theta, y], -1)[row])[1]) == 0]
+    x, theta, y = x[row], theta[row], y[row]
+    basis = regression_basis(mean, torch.cat([x, theta], -1))
+    terms = _independent_columns(basis)
+    basis = basis[:, terms]
+
+    settings, setting = distinct_rows(x)
+    value = distinct_rows(theta)[1]
+    # Each repeat of a stochastic run takes another line of the grid.
+    repeat = _occurrence(value * len(settings) + setting)
+    lines, line = (value * len(row) + repeat).unique(return_inverse=True)
+    cells = len(lines) * len(settings)
+    gaps = cells - len(row)
+    crossed = cross and len(settings) > 1 and gaps <= min(_MAX_GAPS, _MAX_GAP_SHARE * cells)
+    side = max(len(lines), len(settings)) if crossed else len(row)
+    if side > MAX_RUNS or len(row) > _MAX_CELLS:
+        raise ValueError(
+            f"y has {len(row)} rows; the limit is {MAX_RUNS}, or for crossed runs {MAX_RUNS} "
+            f"values of θ by {MAX_RUNS} settings and {_MAX_CELLS} rows"
+        )
+    if not crossed:
+        return Runs(x, theta, y, row, False, mean, terms, basis)
+
+    cell = line * len(settings) + setting
+    grid_row = row.new_full((cells,), -1).index_copy(0, cell, row)
+    grid_y = y.new_zeros(cells, y.shape[-1]).index_copy(0, cell, y)
+    grid_theta = theta.new_zeros(len(lines), theta.shape[-1]).index_copy(0, line, theta)
+    # A regression term of its own absorbs each gap exactly, and keeps the Kronecker structure.
+    grid_basis = y.new_zeros(cells, len(terms) + gaps)
+    grid_basis[cell, : len(terms)] = basis
+    grid_basis[grid_row < 0, len(terms) :] = torch.eye(gaps).to(y)
+    return Runs(settings, grid_theta, grid_y, grid_row, True, mean, terms, grid_basis)
+
+
+def _occurrence(key: Tensor) -> Tensor:
+    """How many earlier entries have the same key."""
+    ordered, order = key.sort(stable=True)
+    turn = torch.arange(len(key), device=key.device) - torch.searchsorted(ordered, ordered)
+    return torch.empty_like(turn).index_copy(0, order, turn)
+
+
+def _independent_columns(basis: Tensor) -> Tensor:
+    kept: list[int] = []
+    for column in range(basis.shape[-1]):
+        if torch.linalg.matrix_rank(basis[:, [*kept, column]], rtol=1e-8) > len(kept):
+            kept.append(column)
+    return torch.tensor(kept, device=basis.device)

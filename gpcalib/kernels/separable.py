@@ -1,0 +1,141 @@
+"""The GPyTorch kernels. Rows are interleaved: row `i * m + j` is response j at point i."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from gpytorch.kernels import Kernel
+from gpytorch.priors import Prior
+from torch import Tensor
+
+from gpcalib.kernels.correlation import check_family, correlation
+from gpcalib.kernels.kronecker import Cells, kronecker
+
+__all__ = ["CalibrationKernel", "SeparableKernel", "SpatialKernel"]
+
+
+class SpatialKernel(Kernel):
+    """The correlation R of Eqs. 3 and 6: `"rbf"` or `"matern52"`.
+
+    Takes GPyTorch's usual keywords, such as `ard_num_dims`, `active_dims` and `lengthscale_prior`.
+    """
+
+    has_lengthscale = True
+
+    def __init__(self, family: str = "rbf", **options: Any) -> None:
+        super().__init__(**options)
+        self.family = check_family(family)
+        self.double()
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **_: Any) -> Tensor:
+        lengthscale = self.lengthscale.to(x1)
+        if diag:
+            pairs = correlation(self.family, x1.unsqueeze(-2), x2.unsqueeze(-2), lengthscale)
+            return pairs[..., 0, 0]
+        return correlation(self.family, x1, x2, lengthscale.squeeze(-2))
+
+
+class SeparableKernel(Kernel):
+    """Cov[yₐ(z), y_b(z')] = Σ[a, b] R(z, z'), for the simulator (Eq. 2) or the discrepancy (Eq. 5).
+
+    Args:
+        spatial: R, any one-output kernel. Its own `active_dims` is honoured.
+        num_responses: m. Σ has full rank, starts as the identity, and can be assigned to `sigma`.
+        sd_prior: a prior on the square roots of Σ's diagonal.
+        correlation_prior: a prior on the Cholesky factor of Σ's correlation, such as `LKJPrior`'s.
+    """
+
+    def __init__(
+        self,
+        spatial: Kernel,
+        num_responses: int,
+        *,
+        sd_prior: Prior | None = None,
+        correlation_prior: Prior | None = None,
+        batch_shape: Sequence[int] = (),
+        active_dims: Sequence[int] | None = None,
+    ) -> None:
+        super().__init__(batch_shape=torch.Size(batch_shape), active_dims=active_dims)
+        self.spatial, self.num_responses = spatial, num_responses
+        pairs = num_responses * (num_responses - 1) // 2
+        for name, size in (("raw_sd", num_responses), ("raw_correlation", pairs)):
+            start = torch.zeros(*batch_shape, size, dtype=torch.float64)
+            self.register_parameter(name, torch.nn.Parameter(start))
+        kind = SeparableKernel
+        if sd_prior is not None:
+            self.register_prior("sd_prior", sd_prior, kind._sd, kind._set_sd)
+        if correlation_prior is not None:
+            self.register_prior("correlation_prior", correlation_prior, kind._root, kind._set_root)
+
+    def _sd(self) -> Tensor:
+        return self.raw_sd.exp()
+
+    def _set_sd(self, value: Tensor) -> None:
+        self.initialize(raw_sd=value.log())
+
+    def _root(self) -> Tensor:
+        return torch.distributions.CorrCholeskyTransform()(self.raw_correlation)
+
+    def _set_root(self, value: Tensor) -> None:
+        self.initialize(raw_correlation=torch.distributions.CorrCholeskyTransform().inv(value))
+
+    @property
+    def sigma(self) -> Tensor:
+        """Σ, `batch x m x m`."""
+        root = self._sd().unsqueeze(-1) * self._root()
+        return root @ root.mT
+
+    @sigma.setter
+    def sigma(self, value: Tensor) -> None:
+        value = torch.as_tensor(value, dtype=self.raw_sd.dtype, device=self.raw_sd.device)
+        sd = value.diagonal(dim1=-2, dim2=-1).sqrt()
+        self._set_root(torch.linalg.cholesky(value) / sd.unsqueeze(-1))
+        self._set_sd(sd)
+
+    def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
+        return self.num_responses
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **_: Any) -> Tensor:
+        sigma = self.sigma.to(x1)
+        # Calling the kernel, and not its `forward`, is what applies its `active_dims`.
+        spatial = self.spatial(x1, x2, diag=diag).to_dense()
+        if diag:
+            return (spatial[..., None] * sigma.diagonal(dim1=-2, dim2=-1)[..., None, :]).flatten(-2)
+        rows, columns = (
+            Cells.interleaved(self.num_responses, x.shape[-2], x.device) for x in (x1, x2)
+        )
+        return kronecker(sigma, spatial.unsqueeze(-3), rows, columns).squeeze(-3)
+
+
+class CalibrationKernel(Kernel):
+    """The joint covariance of runs and measurements (Eq. 7), without the measurement noise.
+
+    Inputs are rows `[x, θ, measured]`, where `measured` is 1 for an experiment and 0 for a run:
+    k = `simulator`([x, θ], [x', θ']) + measured · measured' · `discrepancy`(x, x').
+
+    Args:
+        simulator: Σ_η⊗R_η over `[x, θ]`.
+        discrepancy: Σ_δ⊗R_δ over `x`.
+        num_inputs: d, the number of leading columns that make up `x`.
+    """
+
+    def __init__(
+        self,
+        simulator: Kernel,
+        discrepancy: Kernel,
+        num_inputs: int,
+        *,
+        active_dims: Sequence[int] | None = None,
+    ) -> None:
+        super().__init__(active_dims=active_dims)
+        self.simulator, self.discrepancy, self.num_inputs = simulator, discrepancy, num_inputs
+
+    def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
+        return self.simulator.num_outputs_per_input(x1, x2)
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **_: Any) -> Tensor:
+        d, m = self.num_inputs, self.num_outputs_per_input(x1, x2)
+        left, right = (x[..., -1].repeat_interleave(m, -1) for x in (x1, x2))
+        both = left * right if diag else left.unsqueeze(-1) * right.unsqueeze(-2)
+        simulator = self.simulator(x1[..., :-1], x2[..., :-1], diag=diag).to_dense()
+        return simulator + both * self.discrepancy(x1[..., :d], x2[..., :d], diag=diag).to_dense()

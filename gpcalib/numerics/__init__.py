@@ -1,0 +1,1 @@
+"""Batched numerics: tensors in and out, with no knowledge of calibration."""

@@ -1,0 +1,71 @@
+"""Importance sampling of many problems on one shared set of nodes."""
+
+import torch
+from torch import Tensor
+
+from gpcalib.numerics.gaussian import LOG_TWO_PI, half_log_det, whiten
+
+__all__ = ["QuadraticFeatures", "WeightedSums"]
+
+
+class QuadraticFeatures:
+    """Writes log N(y; μ, LLᵀ) as features(y) · coefficients(μ, L), so all pairs take one product.
+
+    Vectors are `count x blocks x side`, with independent blocks. The features are taken after
+    whitening by `centre` and `factor`, which should describe all the y; that limits cancellation.
+    """
+
+    def __init__(self, centre: Tensor, factor: Tensor) -> None:
+        self.centre, self.factor = centre, factor
+        side = centre.shape[-1]
+        self.rows, self.columns = torch.triu_indices(side, side, device=centre.device)
+        self.multiplicity = torch.where(self.rows == self.columns, -0.5, -1.0).to(centre)
+
+    def white(self, y: Tensor) -> Tensor:
+        return whiten(self.factor, (y - self.centre).unsqueeze(-1)).squeeze(-1)
+
+    def features(self, y: Tensor) -> Tensor:
+        white = self.white(y)
+        products = white[..., self.rows] * white[..., self.columns] * self.multiplicity
+        return torch.cat([products.flatten(1), white.flatten(1), torch.ones_like(y[:, 0, :1])], -1)
+
+    def coefficients(self, mean: Tensor, factor: Tensor) -> tuple[Tensor, Tensor]:
+        """The coefficients, and a bound on the rounding error of each node's log density."""
+        count, blocks, side = mean.shape
+        mapping = torch.linalg.solve_triangular(factor, self.factor, upper=False)
+        offset = whiten(factor, (mean - self.centre).unsqueeze(-1))
+        precision = mapping.mT @ mapping
+        upper = (self.rows * side + self.columns).expand(count, blocks, -1)
+        products = precision.flatten(-2).expand(count, -1, -1).gather(-1, upper)
+        linear = (mapping * offset).sum(-2)
+        level = -0.5 * (offset.square().sum((-2, -1)) + side * LOG_TWO_PI) - half_log_det(factor)
+        rounding = 1e-15 * precision.diagonal(dim1=-2, dim2=-1).sum((-2, -1))
+        return torch.cat(
+            [products.flatten(1), linear.flatten(1), level.sum(-1, True)], -1
+        ), rounding
+
+
+class WeightedSums:
+    """Running sums of weighted statistics for each problem, kept apart for several sets of nodes."""
+
+    def __init__(self, sets: int, problems: int, statistics: int, like: Tensor) -> None:
+        self.top = like.new_full((problems,), -1e300)
+        self.sums = like.new_zeros(problems, sets, statistics)
+        self.squares = like.new_zeros(problems)
+
+    def weigh(self, rows: Tensor, log_weight: Tensor) -> Tensor:
+        """Turns `len(rows) x nodes` log weights into weights, in place, on the sums' scale."""
+        top = torch.maximum(self.top[rows], log_weight.amax(-1))
+        shrink = (self.top[rows] - top).exp()
+        # The bound avoids subnormal numbers, which are slow.
+        weight = log_weight.sub_(top[:, None]).clamp_min_(-300).exp_()
+        self.sums[rows] *= shrink[:, None, None]
+        squares = torch.linalg.vector_norm(weight, dim=-1).square()
+        self.squares[rows] = self.squares[rows] * shrink.square() + squares
+        self.top[rows] = top
+        return weight
+
+    def effective_nodes(self) -> Tensor:
+        """Kish's effective sample size. The first statistic must be the weight itself."""
+        found = self.sums[..., 0].sum(-1).square() / self.squares
+        return found.masked_fill(self.top < -1e200, 0).nan_to_num(0)

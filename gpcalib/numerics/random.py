@@ -1,0 +1,83 @@
+"""Random numbers that come from a seed and leave the global generators alone."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from numbers import Integral
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpcalib.numerics.parallel import LIBRARY_LOCK
+
+__all__ = ["Stream", "resolve_seed", "seeded", "sobol", "sobol_normal", "substream"]
+
+
+def resolve_seed(seed: int | None) -> int:
+    """The seed itself, or a fresh one for `None`."""
+    if seed is None:
+        return secrets.randbits(32)
+    if not isinstance(seed, Integral) or seed < 0:
+        raise ValueError(f"seed must be a non-negative integer or None, not {seed!r}")
+    return int(seed)
+
+
+def substream(seed: int, *keys: int) -> int:
+    """A seed that is independent of `seed` and of the seeds made with other keys."""
+    return int(np.random.SeedSequence(seed, spawn_key=keys).generate_state(1)[0])
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Borrow the global generator, for library code that takes no other."""
+    devices = [device] if device.type == "cuda" else []
+    with LIBRARY_LOCK, torch.random.fork_rng(devices):
+        torch.default_generator.manual_seed(seed)
+        for borrowed in devices:
+            torch.cuda.default_generators[borrowed.index].manual_seed(seed)
+        yield
+
+
+def sobol(count: int, dimension: int, seed: int, skip: int = 0) -> Tensor:
+    """Scrambled Sobol points strictly inside the unit cube, `count x dimension`."""
+    if dimension == 0:
+        return torch.empty(count, 0, dtype=torch.float64)
+    engine = torch.quasirandom.SobolEngine(dimension, scramble=True, seed=seed)
+    if skip:
+        engine.fast_forward(skip)
+    return engine.draw(count, dtype=torch.float64).clamp(2**-31, 1 - 2**-31)
+
+
+def sobol_normal(count: int, dimension: int, seed: int, skip: int = 0) -> Tensor:
+    """Quasi-random standard normal scores, `count x dimension`."""
+    return torch.special.ndtri(sobol(count, dimension, seed, skip))
+
+
+class Stream:
+    """A private generator of float64 draws on one device."""
+
+    def __init__(self, seed: int, device: torch.device) -> None:
+        self.device = device
+        self.generator = torch.Generator(device).manual_seed(seed)
+
+    def normal(self, *shape: int) -> Tensor:
+        # Torch vectorises only the single-precision generator, which is several times faster.
+        single = torch.empty(shape, dtype=torch.float32, device=self.device)
+        return single.normal_(generator=self.generator).double()
+
+    def uniform(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self.generator, dtype=torch.float64, device=self.device)
+
+    def chi_squared(self, dof: int, *shape: int) -> Tensor:
+        return self.normal(*shape, dof).square().sum(-1)
+
+    def integers(self, high: int, *shape: int) -> Tensor:
+        return torch.randint(high, shape, generator=self.generator, device=self.device)
+
+    def resample(self, log_weight: Tensor, count: int) -> Tensor:
+        """Systematic resampling along the last dimension; the indices come out sorted."""
+        cumulative = log_weight.softmax(-1).cumsum(-1)
+        steps = torch.arange(count, device=self.device)
+        marks = (self.uniform(*log_weight.shape[:-1], 1) + steps) / count
+        return torch.searchsorted(cumulative, marks * cumulative[..., -1:])

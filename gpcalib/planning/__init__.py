@@ -1,0 +1,1 @@
+"""Before the experiment: forecasts, the Fisher screen, search and BoTorch acquisitions."""

@@ -1,0 +1,120 @@
+"""What a plan is judged by. Smaller is better."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpcalib.calibration.conditional import Targets
+from gpcalib.calibration.measurements import Design, Measurements
+from gpcalib.calibration.prediction import Predictor
+from gpcalib.data.names import check_choice, locate
+from gpcalib.data.tables import TableLike
+from gpcalib.planning.experiment import Knowledge
+
+__all__ = ["Criterion", "CriterionLike", "PredictionVariance"]
+
+_MAX_TARGETS = 256
+_NAMED: dict[str, Callable[[Tensor], Tensor]] = {
+    "trace": lambda covariance: covariance.diagonal(dim1=-2, dim2=-1).sum(-1),
+    "determinant": torch.linalg.det,
+    "max_eigenvalue": lambda covariance: torch.linalg.eigvalsh(covariance)[..., -1],
+}
+
+
+@dataclass(frozen=True, eq=False)
+class PredictionVariance:
+    """A criterion: the posterior variance of a prediction, in squared spreads of its response.
+
+    With several settings or responses it is their average.
+
+    Args:
+        x: where the prediction is wanted.
+        responses: one name or several. They need not be measured.
+        quantity: `"reality"` or the calibrated `"simulator"`.
+    """
+
+    x: TableLike
+    responses: Any
+    quantity: str = "reality"
+
+
+CriterionLike = str | Callable[[Tensor], Any] | PredictionVariance
+
+
+class Criterion:
+    """A stated criterion, checked against a model.
+
+    Args:
+        parameters: those that matter; the covariance is cut down to them, in this order.
+    """
+
+    def __init__(self, knowledge: Knowledge, stated: CriterionLike, parameters: Any = None) -> None:
+        self.model, self.stated = knowledge.model, stated
+        self.kept = [self.model.free.index(i) for i in self.model.locate_parameters(parameters)]
+        self.predicts = isinstance(stated, PredictionVariance)
+        self.positive = not callable(stated)
+        if isinstance(stated, PredictionVariance):
+            if parameters is not None:
+                raise ValueError("parameters cannot limit a PredictionVariance criterion")
+            check_choice(stated.quantity, ("reality", "simulator"), "quantity")
+            space = self.model.emulator.input_space
+            self.x = space.to_unit(space.settings(stated.x, "criterion.x"))
+            self.responses = locate(stated.responses, self.model.responses, "criterion", "response")
+            if not 0 < len(self.x) * len(self.responses) <= _MAX_TARGETS:
+                raise ValueError(f"criterion must name from 1 to {_MAX_TARGETS} predictions")
+        elif not callable(stated):
+            check_choice(stated, list(_NAMED), "criterion")
+        else:
+            self(knowledge.covariance, None)
+
+    @property
+    def name(self) -> str:
+        if self.predicts:
+            return "prediction variance"
+        return self.stated if isinstance(self.stated, str) else "criterion"
+
+    def targets(self, design: Design, *, coupled: bool = False) -> Targets | None:
+        """The predictions that matter, beside `design`."""
+        if not isinstance(self.stated, PredictionVariance):
+            return None
+        quantity = self.stated.quantity
+        return Targets(self.model, design, self.x, self.responses, quantity, coupled=coupled)
+
+    def __call__(self, covariance: Tensor, prediction: Tensor | None) -> Tensor:
+        """From a batch of scaled covariances, and of prediction variances where they matter."""
+        if isinstance(self.stated, PredictionVariance):
+            assert prediction is not None
+            return prediction
+        covariance = covariance[..., self.kept, :][..., self.kept]
+        if isinstance(self.stated, str):
+            return _NAMED[self.stated](covariance)
+        # One matrix at a time, so that a user's function need not know about batches.
+        flat = covariance.reshape(-1, *covariance.shape[-2:])
+        values = [torch.as_tensor(self.stated(each), dtype=flat.dtype).to(flat) for each in flat]
+        if any(value.numel() != 1 or not value.isfinite() for value in values):
+            raise ValueError("criterion must map a covariance matrix to one finite number")
+        return torch.stack(values).reshape(covariance.shape[:-2])
+
+    @torch.no_grad()
+    def present(self, knowledge: Knowledge, seed: int) -> float:
+        """The value if nothing more is measured."""
+        if not isinstance(self.stated, PredictionVariance):
+            return float(self(knowledge.covariance, None))
+        # A measurement with boundless noise says nothing, and spares a path for empty designs.
+        blind = Design.crossing(self.x[:1], self.responses[:1])
+        design = knowledge.after(blind._replace(known=blind.known + 1e30))
+        means = [blind.known] if knowledge.past is None else [knowledge.past.means, blind.known]
+        data = Measurements(design, torch.cat(means), blind.known)
+        values = knowledge.draw(1024, seed)
+        draws = {name: value.expand(1024, -1) for name, value in values.items()}
+        x = self.model.emulator.input_space.from_unit(self.x)
+        predictor = Predictor(self.model, data, draws, "bayes")
+        mean, variance = predictor.components(x, self.responses, self.stated.quantity)
+        return float(mean.var(0).mean() + variance.mean())
+
+    def utility(self, value: Tensor) -> Tensor:
+        """Larger is better. The logarithm keeps BoTorch's tolerances meaningful at any scale."""
+        return -value.clamp_min(1e-300).log() if self.positive else -value

@@ -1,0 +1,102 @@
+"""`fisher_information`: the surrogate for the preposterior analysis (Fig. 4)."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpcalib.calibration.likelihood import Errors, Likelihood
+from gpcalib.calibration.measurements import Measurements
+from gpcalib.calibration.modular import Module2
+from gpcalib.calibration.priors import Values
+from gpcalib.data.names import check_choice, check_count
+from gpcalib.data.tables import TableLike
+from gpcalib.numerics.random import resolve_seed
+from gpcalib.planning.criteria import Criterion
+from gpcalib.planning.experiment import Experiment, Source, select
+from gpcalib.planning.linearised import Linearised
+
+__all__ = ["fisher_information"]
+
+_CURVATURE_STEP = 1e-2  # of the prior's sd
+
+
+@torch.no_grad()
+def fisher_information(
+    model: Source,
+    x: TableLike,
+    responses: Any,
+    *,
+    kind: str = "expected",
+    nodes: int = 512,
+    theta: TableLike = None,
+    seed: int | None = 0,
+) -> Tensor:
+    """The information about θ in measuring `responses` at `x`, averaged over the prior: `r x r`.
+
+    Args:
+        model: a `CalibrationModel`, or a `Posterior` for the information that is added to it.
+        kind: `"expected"` is JᵀK⁻¹J, with J the slope of the emulator's mean and K the covariance
+            under the model's discrepancy and noise. `"observed"` is Eq. 12: the curvature of the
+            log likelihood at noise-free data, with hyperparameters from Module 2.
+        nodes: how many quasi-random draws to average over.
+        theta: average over these rows of θ instead.
+    """
+    check_choice(kind, ("expected", "observed"), "kind")
+    experiment = Experiment(model, x)
+    subset = experiment.locate_responses(responses)
+    if not subset:
+        raise ValueError("responses is empty; name at least one")
+    if kind == "observed" and experiment.past is not None:
+        raise ValueError("kind='observed' starts from a model, not from a posterior")
+    nodes = check_count(nodes, "nodes", 1, 1_000_000)
+    if theta is not None:
+        theta = experiment.model.emulator.parameter_space.settings(theta, "theta")
+        theta = theta if kind == "observed" else theta.repeat(-(-nodes // len(theta)), 1)
+    values = experiment.draw(nodes if theta is None else len(theta), resolve_seed(seed))
+    values["theta"] = values["theta"] if theta is None else theta
+
+    coupled = kind == "observed" or experiment.past is not None
+    likelihood = Likelihood(experiment.model, experiment.design(subset), coupled=coupled)
+    likelihood.check_size()
+    total = (_expected if kind == "expected" else _observed)(experiment, likelihood, values)
+    return experiment.widen(
+        total / len(values["theta"]) / experiment.unit[:, None] / experiment.unit, 2
+    )
+
+
+def _expected(experiment: Experiment, likelihood: Likelihood, values: Values) -> Tensor:
+    layout, criterion = likelihood.layout, Criterion(experiment, "trace")
+    if experiment.past is not None:
+        layout = likelihood.layout_of(layout.entries.sort().values)
+    pieces = torch.arange(len(values["theta"])).split(likelihood.chunk())
+    linearised = (
+        Linearised(experiment, likelihood.design, select(values, p), criterion) for p in pieces
+    )
+    return torch.stack([each.information(layout).sum((0, 1)) for each in linearised]).sum(0)
+
+
+def _observed(experiment: Experiment, likelihood: Likelihood, values: Values) -> Tensor:
+    module2, r = Module2(likelihood), len(experiment.unit)
+    steps = _CURVATURE_STEP * experiment.widen(experiment.unit.diag(), 1)
+    total = steps.new_zeros(r, r)
+    for theta in values["theta"].split(likelihood.chunk()):
+        means = likelihood.mean(theta)[:, likelihood.local, likelihood.design.setting]
+        data = Measurements(
+            likelihood.design, means, means.new_zeros(len(theta), len(experiment.model.responses))
+        )
+        errors = module2.errors(module2.fit(data))
+        for u, v in itertools.combinations_with_replacement(range(r), 2):
+            corners = theta + steps[u] + steps[v], theta - steps[u] - steps[v]
+            sides = theta + steps[u] - steps[v], theta - steps[u] + steps[v]
+            change = _sum(likelihood, data, errors, sides) - _sum(likelihood, data, errors, corners)
+            total[u, v] += change / (4 * _CURVATURE_STEP**2)
+    return total + total.triu(1).mT
+
+
+def _sum(
+    likelihood: Likelihood, data: Measurements, errors: Errors, thetas: tuple[Tensor, ...]
+) -> Tensor:
+    emulated = (likelihood.emulated(likelihood.moments(theta)) for theta in thetas)
+    return torch.stack([likelihood.score(data, each, errors) for each in emulated]).sum()

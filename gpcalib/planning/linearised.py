@@ -1,0 +1,72 @@
+"""The likelihood linearised in θ at some nodes: Fisher information, and the covariance it implies."""
+
+import torch
+from torch import Tensor
+
+from gpcalib.calibration.likelihood import Layout, Likelihood
+from gpcalib.calibration.measurements import Design
+from gpcalib.calibration.priors import Values
+from gpcalib.numerics.gaussian import cholesky, eye_like, psd_root, whiten
+from gpcalib.planning.criteria import Criterion
+from gpcalib.planning.experiment import Knowledge
+
+__all__ = ["Linearised"]
+
+_STEP = 1e-4  # of the prior's sd
+
+
+class Linearised:
+    """Works on any blocks of the design's entries that begin with the past measurements.
+
+    Results have the shape `... x nodes x blocks x ...`, where the first dimensions come from a
+    batch of designs, whose x is then `... x 1 x n x d`.
+    """
+
+    def __init__(
+        self, knowledge: Knowledge, design: Design, values: Values, criterion: Criterion
+    ) -> None:
+        self.knowledge, self.targets = knowledge, criterion.targets(design)
+        self.likelihood = (
+            self.targets.likelihood if self.targets else Likelihood(knowledge.model, design)
+        )
+        theta = values["theta"]
+        self.moments, self.errors = self.likelihood.moments(theta), self.likelihood.errors(values)
+        # Central differences need only the emulator's mean, and stay differentiable in x.
+        steps = _STEP * knowledge.widen(knowledge.unit.diag(), 1)
+        slopes = [
+            self.likelihood.mean(theta + step) - self.likelihood.mean(theta - step)
+            for step in steps
+        ]
+        self.slopes = torch.stack(slopes, -3).nan_to_num(0, 0, 0) / (2 * _STEP)
+        self.root = psd_root(knowledge.covariance)
+
+    def _whitened(self, layout: Layout) -> tuple[Tensor, Tensor]:
+        factor = self.likelihood.factored(self.moments, self.errors, layout)[1]
+        return factor, whiten(factor, layout.masked(layout.cells.read(self.slopes)).movedim(-3, -1))
+
+    def information(self, layout: Layout) -> Tensor:
+        """JᵀK⁻¹J of each block's new entries given its past ones, in the prior's sds."""
+        white = self._whitened(layout)[1][..., self.knowledge.past_entries :, :]
+        return white.mT @ white
+
+    def forecast(
+        self, layout: Layout, covariance: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """(C⁻¹ + JᵀK⁻¹J)⁻¹ and the variance of any predictions, averaged over the nodes.
+
+        A given `covariance`, `blocks x r x r`, stands in for the first.
+        """
+        factor, white = self._whitened(layout)
+        if covariance is None:
+            new = white[..., self.knowledge.past_entries :, :] @ self.root
+            half = whiten(cholesky(new.mT @ new + eye_like(self.root)), self.root)
+            each = half.mT @ half
+        else:
+            each = covariance.expand(*white.shape[:-2], -1, -1)
+        if self.targets is None:
+            return each.mean(-4), None
+        gain = whiten(factor, self.targets.cross(self.moments, self.errors, layout.cells))
+        slope = self.targets.flat.read(self.slopes).movedim(-3, -1) - gain.mT @ white
+        prior = self.targets.prior(self.moments, self.errors)[1][..., 0, 0].unsqueeze(-2)
+        variance = prior - gain.square().sum(-2) + ((slope @ each) * slope).sum(-1)
+        return each.mean(-4), variance.mean((-3, -1))

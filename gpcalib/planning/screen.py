@@ -1,0 +1,122 @@
+"""Cheap scores for many subsets, which decide the few that get a full forecast."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from gpcalib.calibration.likelihood import Layout
+from gpcalib.kernels.kronecker import Cells
+from gpcalib.numerics.gaussian import cholesky, whiten
+from gpcalib.numerics.parallel import checkpoint, chunk_size, run_tasks
+from gpcalib.planning.criteria import Criterion
+from gpcalib.planning.experiment import Experiment, select
+from gpcalib.planning.linearised import Linearised
+from gpcalib.planning.study import Subset
+
+__all__ = ["Screen"]
+
+_CLOUD = 256
+_HELD_VALUES = 2**24
+
+
+class Screen:
+    """Two views of a subset of the `candidates`, each a value of the criterion.
+
+    `local` adds the expected Fisher information to the present precision, inverts, and averages
+    over θ and φ. It cannot see distant θ that give the same responses, so `confusion` measures how
+    far θ lies from those other draws whose responses look most like its own.
+    """
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        criterion: Criterion,
+        candidates: Sequence[int],
+        nodes: int,
+        seed: int,
+    ) -> None:
+        self.experiment, self.criterion, self.seed = experiment, criterion, seed
+        self.place = {j: i for i, j in enumerate(candidates)}
+        self.design = experiment.design(candidates)
+        cost = experiment.model.emulator.cost(self.design.x.shape[-2], self.design.responses)
+        self.nodes = min(nodes, max(8, _HELD_VALUES // cost))
+        self.values = experiment.draw(self.nodes, seed)
+        with torch.no_grad():
+            self.linearised = Linearised(experiment, self.design, self.values, criterion)
+
+    def local(self, subsets: Sequence[Subset]) -> list[float]:
+        return self._score(
+            subsets, lambda layout: self.criterion(*self.linearised.forecast(layout)), 0
+        )
+
+    def confusion(self, subsets: Sequence[Subset]) -> list[float]:
+        theta, means, typical = self._cloud
+        likelihood, past = self.linearised.likelihood, self.experiment.past_entries
+
+        def score(layout: Layout) -> Tensor:
+            emulated = likelihood.emulated(self.linearised.moments, layout)[1]
+            emulated = emulated.mean(0) if emulated.dim() > 3 else emulated
+            factor = cholesky(emulated + likelihood.error_covariance(typical, layout))
+            white = whiten(factor, layout.cells.read(means).movedim(0, -1))[:, past:].mT
+            closeness = torch.cdist(white, white).square_().mul_(-0.25)
+            closeness.diagonal(dim1=-2, dim2=-1).fill_(-torch.inf)
+            weight = closeness.sub_(closeness.amax(-1, keepdim=True)).clamp_min_(-300).exp_()
+            weight /= weight.sum(-1, keepdim=True)
+            mixed = theta.mT @ (weight @ theta)
+            covariance = (theta.mT * (1 + weight.sum(-2, keepdim=True))) @ theta - mixed - mixed.mT
+            covariance = covariance / (2 * len(theta))
+            if self.criterion.predicts:
+                return self.criterion(*self.linearised.forecast(layout, covariance))
+            return self.criterion(covariance, None)
+
+        return self._score(subsets, score, len(theta) ** 2)
+
+    @cached_property
+    @torch.no_grad()
+    def _cloud(self) -> tuple:
+        """Scaled draws of θ, the responses at them, and the median φ."""
+        likelihood, values = self.linearised.likelihood, self.experiment.draw(_CLOUD, self.seed)
+        means = torch.cat([likelihood.mean(t) for t in values["theta"].split(likelihood.chunk())])
+        typical = {name: v.median(0).values if v.dim() > 1 else v for name, v in values.items()}
+        if "discrepancy_correlation" in values:  # a median of matrix roots is no root
+            typical["discrepancy_correlation"] = select(values, 0)["discrepancy_correlation"]
+        return (
+            self.experiment.scaled(values["theta"]),
+            means.nan_to_num(),
+            likelihood.errors(typical),
+        )
+
+    def side(self, size: int) -> int:
+        return self.experiment.past_entries + size * len(self.experiment.settings)
+
+    def _score(
+        self, subsets: Sequence[Subset], score: Callable[[Layout], Tensor], held: int
+    ) -> list[float]:
+        @torch.no_grad()
+        def run(batch: list[Subset]) -> list[float]:
+            checkpoint()
+            return score(self._layout(batch)).tolist()
+
+        tasks = []
+        for size, alike in groupby(subsets, len):
+            self.linearised.likelihood.check_size(self.side(size))
+            members = list(alike)
+            step = chunk_size((held + self.nodes * self.side(size) ** 2) // 2, self.design.x.device)
+            tasks += [partial(run, members[i : i + step]) for i in range(0, len(members), step)]
+        return [value for values in run_tasks(tasks) for value in values]
+
+    def _layout(self, subsets: list[Subset]) -> Layout:
+        """One block for each subset."""
+        n, past = len(self.experiment.settings), self.experiment.past_entries
+        places = self.design.response.new_tensor([[self.place[j] for j in s] for s in subsets])
+        new = past + (places.unsqueeze(-1) * n + torch.arange(n, device=places.device)).flatten(1)
+        old = torch.arange(past, device=places.device).expand(len(subsets), -1)
+        layout = self.linearised.likelihood.layout_of(torch.cat([old, new], -1))
+        return (
+            layout
+            if past
+            else layout._replace(cells=Cells.crossing(layout.cells.response[:, ::n], n))
+        )

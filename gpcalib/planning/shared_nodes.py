@@ -1,0 +1,165 @@
+"""Many replicates' posteriors from one set of (θ, φ) nodes, each factored once."""
+
+import torch
+from torch import Tensor
+
+from gpcalib.calibration.conditional import Targets
+from gpcalib.calibration.likelihood import Likelihood
+from gpcalib.kernels.kronecker import take
+from gpcalib.numerics.importance import QuadraticFeatures, WeightedSums
+from gpcalib.numerics.parallel import checkpoint, chunk_size
+from gpcalib.planning.experiment import Experiment, Proposal, Replicates
+from gpcalib.planning.outcomes import Outcomes
+
+__all__ = ["SharedNodes"]
+
+_SETS = 4  # of nodes, whose disagreement measures their error
+_SHARED_TOLERANCE = 0.015  # of the average variance
+_MOST_FOR_ALL = 2**15
+_MOST_NODES = 2**20
+
+
+class SharedNodes:
+    """Doubles the nodes for the replicates that have too few effective ones, while that pays.
+
+    A posterior much narrower than the proposal would have its variance silently underestimated,
+    so such replicates are handed back unsolved.
+    """
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        likelihood: Likelihood,
+        targets: Targets | None,
+        proposal: Proposal,
+        replicates: Replicates,
+        truth: Tensor,
+    ) -> None:
+        self.experiment, self.likelihood, self.targets = experiment, likelihood, targets
+        self.proposal, self.truth = proposal, truth
+        self.quadratic = QuadraticFeatures(replicates.centre, replicates.factor)
+        y = likelihood.layout.arrange(replicates.data.means)
+        self.features = self.quadratic.features(y)
+        if likelihood.replicated:
+            self.features = torch.cat(
+                [take(replicates.data.squares, likelihood.index), self.features], -1
+            )
+        self.white = self.quadratic.white(y).flatten(1)
+        r, predictions = truth.shape[-1], len(targets.cells.response) if targets else 0
+        # The weight, θ, θθᵀ, the mass below the truth, and each prediction's first two moments.
+        self.sizes = [1, r, r * r, r, predictions, predictions]
+        self.totals = WeightedSums(_SETS, len(truth), sum(self.sizes), truth)
+
+    def solve(self, seed: int, rival_cost: float) -> tuple[Outcomes, Tensor]:
+        """The outcomes, and the replicates left for a method of `rival_cost` likelihoods each."""
+        # Sobol nodes in one or two dimensions are far more accurate than their number suggests.
+        even = self.proposal.mixture is None and self.proposal.unknowns.size <= 2
+        needed, added = (12 * self.proposal.unknowns.size, 256) if even else (40, 1024)
+        pair_cost = (60 + self.features.shape[-1]) / (80 * (300 + self.likelihood.cost))
+        everyone = active = torch.arange(len(self.truth), device=self.truth.device)
+        used = 0
+        while True:
+            if not self._add(self.proposal.draw(added, seed, used), active):
+                return self._outcomes(everyone[:0]), everyone
+            added = used = used + added
+            effective = self.totals.effective_nodes()
+            active, solved = everyone[effective < needed], everyone[effective >= needed]
+            outcomes = self._outcomes(solved)
+            shared = (outcomes.shared_error.mean(0) / len(everyone)).diagonal().sqrt()
+            level = outcomes.covariance[solved].mean(0).diagonal()
+            if not len(active) or 4 * len(active) < len(everyone):
+                if used < _MOST_FOR_ALL and (shared > _SHARED_TOLERANCE * level).any():
+                    active = everyone
+                    continue
+            hopeless = used >= 1024 and effective[active].mean() < 1.1
+            cost = added * (1 / max(len(active), 1) + pair_cost)
+            if not len(active) or hopeless or cost > rival_cost / 3 or used >= _MOST_NODES:
+                return outcomes, active
+
+    def _add(self, z: Tensor, active: Tensor) -> bool:
+        """False if rounding would spoil the weights, as it does when the noise is minute."""
+        likelihood, features = self.likelihood, self.features[active]
+        per_set = len(z) // _SETS
+        held = likelihood.cost + features.shape[-1] + self.white.shape[-1] * self.sizes[-1]
+        step = 2 ** (chunk_size(held, z.device).bit_length() - 1)
+        for start in range(0, len(z), step):
+            checkpoint()
+            coefficients, theta, linear = self._nodes(z[start : start + step])
+            if coefficients is None:
+                return False
+            sets = max(1, len(theta) // per_set)
+            statistics = torch.cat([theta[:, :1] * 0 + 1, theta, _outer(theta).flatten(1)], -1)
+            batch = chunk_size(len(theta) * (1 + self.sizes[-1]), z.device)
+            for rows, own in zip(active.split(batch), features.split(batch), strict=True):
+                weight = self.totals.weigh(rows, own @ coefficients.mT)
+                parts = [
+                    torch.einsum(
+                        "rsn,snk->rsk",
+                        weight.view(len(rows), sets, -1),
+                        statistics.view(sets, -1, statistics.shape[-1]),
+                    )
+                ]
+                factors = [
+                    (column < truth[:, None])
+                    for column, truth in zip(theta.mT, self.truth[rows].mT, strict=True)
+                ]
+                parts += [(weight * f).view(len(rows), sets, -1).sum(-1, True) for f in factors]
+                if linear is not None:
+                    level, slope, variance = linear
+                    mean = level + torch.einsum("rn,snt->rst", self.white[rows], slope)
+                    for moment in (mean, mean.square() + variance):
+                        parts.append((weight[..., None] * moment).unflatten(1, (sets, -1)).sum(2))
+                first = start // per_set
+                self.totals.sums[rows, first : first + sets] += torch.cat(parts, -1)
+        return True
+
+    def _nodes(self, z: Tensor) -> tuple[Tensor | None, Tensor, tuple[Tensor, ...] | None]:
+        """Each node's coefficients, its scaled θ, and its predictions as affine maps of the data."""
+        likelihood = self.likelihood
+        values, _, excess = self.proposal.decode(z)
+        moments, errors = likelihood.moments(values["theta"]), likelihood.errors(values)
+        mean, factor = likelihood.factored(moments, errors)
+        coefficients, rounding = self.quadratic.coefficients(mean, factor)
+        if likelihood.replicated:
+            slope, level = likelihood.replicate_terms(errors)
+            coefficients = torch.cat([slope.expand(len(z), -1), coefficients], -1)
+            excess = excess + level
+        level = likelihood.constrained(coefficients[:, -1] + excess, values["theta"])
+        coefficients[:, -1] = level.clamp_min(-1e290)
+        theta = self.experiment.scaled(values["theta"])
+        if (rounding > 1e-2).any():
+            return None, theta, None
+        if self.targets is None:
+            return coefficients.nan_to_num_(0, 0, 0), theta, None
+        conditional = self.targets.given(moments, errors, factor)
+        weights = torch.linalg.solve_triangular(factor.mT, conditional.gain, upper=True)
+        shift = ((self.quadratic.centre - mean).unsqueeze(-1) * weights).sum((-3, -2))
+        slope = (self.quadratic.factor.mT @ weights).flatten(-3, -2).expand(len(z), -1, -1)
+        linear = conditional.prior_mean[..., 0] + shift, slope, conditional.variance[..., 0]
+        return coefficients.nan_to_num_(0, 0, 0), theta, tuple(t.nan_to_num() for t in linear)
+
+    def _outcomes(self, solved: Tensor) -> Outcomes:
+        sums, r = self.totals.sums, self.truth.shape[-1]
+        shares = (sums / sums[..., :1].sum(1, keepdim=True)).split(self.sizes, -1)
+        weight, first, second, below, predicted, squared = shares
+        mean = first.sum(1)
+        # Each set's pull on the mean; their scatter is what the plain variance leaves out.
+        pull = first - weight * mean[:, None]
+        scatter = second.unflatten(-1, (r, r)) - weight[..., None] * _outer(mean)[:, None]
+        mixed = pull[..., None] * mean[:, None, None]
+        scatter = scatter - mixed - mixed.mT
+        plain = scatter.sum(1)
+        covariance = plain + _SETS / (_SETS - 1) * _outer(pull).sum(1)
+        drift = (scatter - weight[..., None] * plain[:, None])[solved].sum(0)
+        shared = torch.zeros_like(covariance)
+        shared[solved] = _SETS / (_SETS - 1) * drift.square().sum(0) / max(len(solved), 1)
+        pull = predicted - weight * predicted.sum(1, keepdim=True)
+        variance = (
+            squared.sum(1) - predicted.sum(1).square() + _SETS / (_SETS - 1) * pull.square().sum(1)
+        )
+        prediction = variance.sum(-1) / max(self.sizes[-1], 1)
+        return Outcomes(covariance, mean - self.truth, below.sum(1), prediction, shared)
+
+
+def _outer(vectors: Tensor) -> Tensor:
+    return vectors.unsqueeze(-1) * vectors.unsqueeze(-2)

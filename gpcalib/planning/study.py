@@ -1,0 +1,118 @@
+"""The Monte Carlo loop of Fig. 3, for several subsets on common random numbers."""
+
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from functools import partial
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from gpcalib.data.names import check_choice, check_count
+from gpcalib.numerics.parallel import run_tasks
+from gpcalib.numerics.random import substream
+from gpcalib.planning.analysis import analyse
+from gpcalib.planning.criteria import Criterion
+from gpcalib.planning.experiment import Experiment
+from gpcalib.planning.outcomes import Outcomes
+
+__all__ = ["Study", "Subset", "check_replicates"]
+
+Subset = tuple[int, ...]
+
+_BATCH = 1600
+_BATCH_VALUES = 2**24
+_MAX_REPLICATES = 1_000_000
+_JACKKNIFE_GROUPS = 25
+
+
+def check_replicates(replicates: int | None) -> int | None:
+    return None if replicates is None else check_count(replicates, "replicates", 2, _MAX_REPLICATES)
+
+
+class Study:
+    """Holds each subset's outcomes, and adds replicates on request.
+
+    Batches and their seeds depend on nothing but the requests, so no result depends on who
+    computes it.
+
+    Args:
+        theta: rows of θ to cycle through, in place of draws from the prior.
+    """
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        criterion: Criterion,
+        method: str,
+        seed: int,
+        *,
+        executor: Executor | None = None,
+        theta: Tensor | None = None,
+    ) -> None:
+        check_choice(method, ("bayes", "modular"), "method")
+        if method == "modular" and experiment.past is not None:
+            raise ValueError("method='modular' plans from a model, not from a posterior")
+        self.experiment, self.criterion, self.method = experiment, criterion, method
+        self.seed, self.executor, self.theta = seed, executor, theta
+        self.outcomes: dict[Subset, Outcomes] = {}
+
+    def count(self, subset: Subset) -> int:
+        return len(self.outcomes[subset].error) if subset in self.outcomes else 0
+
+    def extend(self, subsets: Sequence[Subset], total: int, bar: tqdm | None = None) -> None:
+        """Bring each subset up to `total` replicates."""
+        owners, tasks, truths = [], [], {}
+        for subset in subsets:
+            side = self.experiment.past_entries + len(subset) * len(self.experiment.settings)
+            size = min(_BATCH, max(32, _BATCH_VALUES // max(side, 1) ** 2))
+            for start in range(self.count(subset), total, size):
+                key = start, min(size, total - start)
+                if key not in truths:
+                    truths[key] = self._truth(*key)
+                problem = self.experiment, subset, self.criterion, self.method
+                tasks.append(
+                    partial(analyse, *problem, truths[key], substream(self.seed, 1, start))
+                )
+                owners.append(subset)
+        if bar is not None:
+            bar.total = bar.n + len(tasks)
+        done = run_tasks(tasks, executor=self.executor, on_done=lambda: bar is None or bar.update())
+        for subset in dict.fromkeys(owners):
+            parts = [self.outcomes[subset]] if subset in self.outcomes else []
+            parts += [part for owner, part in zip(owners, done, strict=True) if owner == subset]
+            self.outcomes[subset] = Outcomes.join(parts)
+
+    def _truth(self, start: int, count: int) -> dict[str, Tensor]:
+        truth = self.experiment.draw(count, substream(self.seed, 0), start)
+        if self.theta is not None:
+            truth["theta"] = self.theta[torch.arange(start, start + count) % len(self.theta)]
+        return truth
+
+    def value(self, subset: Subset, count: int | None = None) -> float:
+        """The criterion of Eq. 10, over the first `count` replicates."""
+        outcomes = self.outcomes[subset].first(count or self.count(subset))
+        return float(self.criterion(outcomes.covariance.mean(0), outcomes.prediction.mean()))
+
+    def stderr(self, subset: Subset, against: Subset | None = None) -> float:
+        """Of the criterion, or of its difference from another subset's on the same replicates."""
+        both = [subset] if against is None else [subset, against]
+        count = min(map(self.count, both))
+        left_out, shared = zip(*(self._jackknife(each, count) for each in both), strict=True)
+        values = left_out[0] if against is None else left_out[0] - left_out[1]
+        return float(((len(values) - 1) * values.var(correction=0) + sum(shared)).sqrt())
+
+    def _jackknife(self, subset: Subset, count: int) -> tuple[Tensor, Tensor]:
+        """The criterion without each group of replicates, and its variance from shared nodes."""
+        outcomes = self.outcomes[subset].first(count)
+
+        def left_out(values: Tensor) -> Tensor:
+            groups = values.tensor_split(min(_JACKKNIFE_GROUPS, count))
+            return torch.stack([(values.sum(0) - g.sum(0)) / (count - len(g)) for g in groups])
+
+        mean, shift = outcomes.covariance.mean(0), (outcomes.shared_error.mean(0) / count).sqrt()
+        pair = torch.stack([mean, mean + shift.diagonal().diag()])
+        change = self.criterion(pair, outcomes.prediction.mean().expand(2)).diff()[0]
+        return self.criterion(
+            left_out(outcomes.covariance), left_out(outcomes.prediction)
+        ), change**2
