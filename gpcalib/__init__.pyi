@@ -1,4 +1,4 @@
-from . import diagnostics, kernels, problems
+from . import kernels, problems
 from .calibration.calibrate import calibrate, calibration_program
 from .calibration.discrepancy import Discrepancy
 from .calibration.model import CalibrationModel
@@ -24,7 +24,6 @@ from .storage.files import load, save
 
 __version__: str
 __all__ = [
-    "diagnostics",
     "kernels",
     "problems",
     "calibrate",

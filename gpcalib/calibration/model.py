@@ -76,16 +76,19 @@ class CalibrationModel(Tabular):
             raise ValueError("prior holds every parameter fixed, so there is nothing to calibrate")
         self._check_range()
 
-    def replace(self, **changes: Any) -> "CalibrationModel":
-        """A copy with some of the constructor's arguments changed."""
-        stated = {
+    def arguments(self) -> dict[str, Any]:
+        """Constructor arguments that give this model again."""
+        return {
             "emulator": self.emulator,
             "prior": self.priors["theta"].beliefs,
             "discrepancy": self.discrepancy,
             "noise_sd": self.priors["noise_sd"].beliefs,
             "constraint": self.constraint,
         }
-        return CalibrationModel(**(stated | changes))
+
+    def replace(self, **changes: Any) -> "CalibrationModel":
+        """A copy with some of the constructor's arguments changed."""
+        return CalibrationModel(**(self.arguments() | changes))
 
     def unknowns(self, responses: Sequence[int], noisy: Sequence[int] | None = None) -> Unknowns:
         """What measuring `responses` depends on, when the `noisy` ones have the model's noise."""

@@ -115,15 +115,23 @@ def _search(search: Search, runs: Runs, sharing: str) -> list[tuple[list[int], T
 
 
 def _sigma(process: Process, plain: bool) -> tuple[Tensor, float]:
-    """Σ and its shrinkage."""
+    """Σ and its shrinkage. Unless `plain`, each variance is corrected for optimism."""
     dof = process.runs.dof
     if plain:
         return process.scatter / dof, 0.0
-    errors, variance = process.held_out(by_run=False)
-    scores = (errors / variance.sqrt().unsqueeze(-1))[variance.isfinite()]
-    shrinkage = _best_shrinkage(process.scatter, scores, dof)
-    # Student's t, which integrating over Σ would give, has this variance.
-    return process.shrunk_scatter(shrinkage) / (dof - 2), shrinkage
+    by_cell, by_run = (
+        (errors / variance.sqrt().unsqueeze(-1))[variance.isfinite()]
+        for errors, variance in (process.held_out(by_run=leave) for leave in (False, True))
+    )
+    shrinkage = _best_shrinkage(process.scatter, by_cell, dof)
+    # Held-out errors raise a variance in full, but lower it only halfway on the log scale:
+    # they do not test the places between runs, where a kink can hide.
+    ratio = torch.cat([by_cell, by_run]).square().mean(0) * dof / process.scatter.diagonal()
+    ratio = torch.maximum(ratio, ratio.sqrt()).clamp_min(0.25)
+    # Akaike's final prediction error allows for the hyperparameters having seen those errors.
+    fitted = min(max(1, len(process.raw) / process.size), dof / 3)
+    stretch = (ratio * (dof + fitted) / (dof - fitted) / dof).sqrt()
+    return process.shrunk_scatter(shrinkage) * stretch[:, None] * stretch, shrinkage
 
 
 def _best_shrinkage(scatter: Tensor, scores: Tensor, dof: int) -> float:

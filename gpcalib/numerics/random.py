@@ -11,7 +11,15 @@ from torch import Tensor
 
 from gpcalib.numerics.parallel import LIBRARY_LOCK
 
-__all__ = ["Stream", "resolve_seed", "seeded", "sobol", "sobol_normal", "substream"]
+__all__ = [
+    "Stream",
+    "evenly_spread",
+    "resolve_seed",
+    "seeded",
+    "sobol",
+    "sobol_normal",
+    "substream",
+]
 
 
 def resolve_seed(seed: int | None) -> int:
@@ -52,6 +60,13 @@ def sobol(count: int, dimension: int, seed: int, skip: int = 0) -> Tensor:
 def sobol_normal(count: int, dimension: int, seed: int, skip: int = 0) -> Tensor:
     """Quasi-random standard normal scores, `count x dimension`."""
     return torch.special.ndtri(sobol(count, dimension, seed, skip))
+
+
+def evenly_spread(count: int, dimension: int, seed: int) -> Tensor:
+    """On the unit scale: evenly spaced along one input, or Sobol points for more."""
+    if dimension == 1 and count > 1:
+        return torch.linspace(0, 1, count, dtype=torch.float64).unsqueeze(-1)
+    return sobol(count, dimension, seed)
 
 
 class Stream:

@@ -1,0 +1,181 @@
+"""`check`: was each parameter identified?"""
+
+import dataclasses
+import textwrap
+from functools import partial
+
+import pandas as pd
+import torch
+from torch import Tensor
+from torch.distributions import AffineTransform, Distribution, TransformedDistribution
+
+from gpcalib.calibration.calibrate import calibrate
+from gpcalib.calibration.discrepancy import Discrepancy
+from gpcalib.calibration.model import CalibrationModel
+from gpcalib.calibration.posterior import Posterior
+from gpcalib.calibration.priors import Belief
+from gpcalib.data.display import Tabular
+from gpcalib.data.names import listing
+from gpcalib.diagnostics.conflict import conflict
+from gpcalib.numerics.parallel import progress_bar
+from gpcalib.numerics.random import resolve_seed
+
+__all__ = ["Check", "check"]
+
+_LEAST_CONTRACTION = 0.5
+_EDGE, _MOST_AT_EDGE = 0.05, 0.25
+_MOST_SHIFT = 0.75  # posterior sds
+_CONFLICT_P = 0.05
+_TRADE_OFF = 0.9  # multiple correlation
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Check(Tabular):
+    """Figures for each uncertain parameter, and what they mean in words.
+
+    Attributes:
+        contraction: 1 − posterior variance / prior variance.
+        at_bound: the posterior mass beyond the prior's 5% or 95% point, whichever is larger.
+        shift: the furthest that the mean moves under other discrepancy priors, in posterior sds.
+        directions: columns are combinations of the parameters, in prior sds, worst known first.
+        direction_sd: the posterior sd along each direction, as a share of the prior's.
+        conflict_p: a p-value for the measurements under the model.
+        concerns: sentences for each parameter; there are none if it was identified.
+        trade_offs: for each parameter, the others with which it can be exchanged.
+    """
+
+    parameters: tuple[str, ...]
+    contraction: Tensor
+    at_bound: Tensor
+    shift: Tensor
+    directions: Tensor
+    direction_sd: Tensor
+    conflict_p: float
+    concerns: dict[str, list[str]]
+    trade_offs: dict[str, list[str]]
+
+    @property
+    def identified(self) -> dict[str, bool]:
+        return {name: not concerns for name, concerns in self.concerns.items()}
+
+    def verdict(self, name: str) -> str:
+        """One parameter's result in plain words."""
+        concerns, partners = self.concerns[name], self.trade_offs[name]
+        words = f"In doubt: {'; '.join(concerns)}." if concerns else "Identified."
+        return words + (f" It trades off against {listing(partners)}." if partners else "")
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row for each uncertain parameter."""
+        columns = {
+            name: getattr(self, name).tolist() for name in ("contraction", "at_bound", "shift")
+        }
+        columns["identified"] = list(self.identified.values())
+        columns["verdict"] = [self.verdict(name) for name in self.parameters]
+        return pd.DataFrame(columns, pd.Index(self.parameters, name="parameter"))
+
+    def __repr__(self) -> str:
+        figures = self.to_frame().drop(columns="verdict").round(2).to_string()
+        verdicts = (f"{name}: {self.verdict(name)}" for name in self.parameters)
+        wrap = partial(textwrap.fill, width=88, subsequent_indent="    ")
+        return "\n".join([figures, *map(wrap, verdicts), self._caption()])
+
+    def _caption(self) -> str:
+        return "No check can see a discrepancy that equals a shift in the parameters."
+
+
+def check(posterior: Posterior, *, seed: int | None = 0, progress: bool | None = None) -> Check:
+    """Say for each parameter whether the measurements identified it.
+
+    A parameter is in doubt if its variance fell by less than half, a quarter of its mass is in a 5%
+    tail of the prior, its mean moves by over 0.75 sd when the discrepancy is believed three times
+    larger, smaller, smoother or rougher, or the data conflict with the model (p < 0.05). It takes
+    about four short calibrations.
+    """
+    if not isinstance(posterior, Posterior):
+        raise TypeError(f"posterior must come from calibrate, not be a {type(posterior).__name__}")
+    model, free = posterior.model, posterior.model.free
+    names = tuple(model.parameters[i] for i in free)
+    low, high = model.prior_samples.quantile(posterior.mean.new_tensor([_EDGE, 1 - _EDGE]), dim=0)
+    tails = torch.stack([posterior.samples < low, posterior.samples > high]).double().mean(1)
+    at_bound, side = tails[:, free].max(0)
+    shift, causes = _shifts(posterior, resolve_seed(seed), progress)
+    conflict_p, reason = conflict(posterior)
+    unit = model.prior_covariance.diagonal()[free].sqrt()
+    covariance = posterior.covariance[free][:, free] / unit[:, None] / unit
+    variances, directions = torch.linalg.eigh(covariance)
+    contraction = posterior.contraction[free]
+
+    concerns = {}
+    for i, name in enumerate(names):
+        findings = {
+            f"the data remove only {max(contraction[i], 0):.0%} of its prior variance": (
+                contraction[i] < _LEAST_CONTRACTION
+            ),
+            f"{at_bound[i]:.0%} of its mass is at the {('lower', 'upper')[side[i]]} end of its prior": (
+                at_bound[i] > _MOST_AT_EDGE
+            ),
+            f"it moves by {shift[i]:.1f} sd if {causes[i]}": shift[i] > _MOST_SHIFT,
+            f"the data conflict with the model, as {reason}": conflict_p < _CONFLICT_P,
+        }
+        concerns[name] = [words for words, found in findings.items() if found]
+    axes = directions.flip(-1), variances.flip(-1).clamp_min(0).sqrt()
+    trade_offs = _trade_offs(covariance, names)
+    return Check(names, contraction, at_bound, shift, *axes, conflict_p, concerns, trade_offs)
+
+
+def _trade_offs(covariance: Tensor, names: tuple[str, ...]) -> dict[str, list[str]]:
+    """Where the others nearly determine a parameter, those with the largest part in that."""
+    sd = covariance.diagonal().sqrt()
+    precision = torch.linalg.inv(covariance / sd[:, None] / sd + 1e-10 * torch.eye(len(sd)).to(sd))
+    explained = 1 - 1 / precision.diagonal()
+    weights = (precision - precision.diagonal().diag()).abs()
+    strong = (weights >= 0.5 * weights.amax(-1, keepdim=True)) & (explained > _TRADE_OFF**2)[
+        :, None
+    ]
+    return {
+        name: [names[j] for j in row.nonzero().flatten()]
+        for name, row in zip(names, strong, strict=True)
+    }
+
+
+def _shifts(posterior: Posterior, seed: int, progress: bool | None) -> tuple[Tensor, list[str]]:
+    x, y, noise_sd = posterior.tables
+    rivals, means = _rival_models(posterior.model), []
+    with progress_bar("Checking", len(rivals), progress) as bar:
+        for model in rivals.values():
+            means.append(
+                calibrate(model, x, y, noise_sd=noise_sd, ess=400, seed=seed, progress=False).mean
+            )
+            bar.update()
+    moves = (torch.stack(means) - posterior.mean).abs() / posterior.sd
+    shift, which = moves[:, posterior.model.free].max(0)
+    return shift, [list(rivals)[i] for i in which]
+
+
+def _rival_models(model: CalibrationModel) -> dict[str, CalibrationModel]:
+    if model.discrepancy is None:
+        return {"a discrepancy is allowed": model.replace(discrepancy=Discrepancy())}
+    changes = {"larger": ("sd", 3.0), "smaller": ("sd", 1 / 3)}
+    if len(model.emulator.input_space):
+        changes |= {"smoother": ("lengthscale", 3.0), "rougher": ("lengthscale", 1 / 3)}
+    rivals = {}
+    for word, (field, factor) in changes.items():
+        beliefs = model.priors[f"discrepancy_{field}"].beliefs
+        assert not isinstance(beliefs, Distribution)
+        stated = dataclasses.replace(
+            model.discrepancy, **{field: [_times(b, factor) for b in beliefs]}
+        )
+        rivals[f"the discrepancy is believed three times {word}"] = model.replace(
+            discrepancy=stated
+        )
+    return rivals
+
+
+def _times(belief: Belief, factor: float) -> Belief:
+    if isinstance(belief, torch.distributions.LogNormal):
+        return torch.distributions.LogNormal(
+            belief.loc + belief.loc.new_tensor(factor).log(), belief.scale
+        )
+    if isinstance(belief, Distribution):
+        return TransformedDistribution(belief, AffineTransform(0.0, factor))
+    return belief * factor

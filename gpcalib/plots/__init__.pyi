@@ -1,0 +1,9 @@
+from .distributions import marginals as marginals
+from .distributions import pairs as pairs
+from .distributions import replicate_sds as replicate_sds
+from .plans import front as front
+from .plans import heatmap as heatmap
+from .plans import ranking as ranking
+from .responses import bands as bands
+from .responses import held_out as held_out
+from .responses import main_effects as main_effects

@@ -1,0 +1,1 @@
+"""Saving and loading, in a versioned format that holds numbers and text but no code."""
