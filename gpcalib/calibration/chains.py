@@ -19,7 +19,7 @@ __all__ = ["ManyChains", "explore"]
 
 _PARTICLES = 512
 _JUMPS_AHEAD = 32
-_GOOD_JUMP_RATE = 0.2
+_MAX_JUMPS = 48
 _MAX_LEAPFROGS = 48
 
 
@@ -41,8 +41,8 @@ def explore(
 class ManyChains(MCMCKernel):
     """Use as `MCMC(ManyChains(model), num_samples, warmup_steps=0)`; draws are `draw x chain x ...`.
 
-    Set-up tempers a population from the prior and fits a mixture to it. Each step then proposes a
-    jump to a fresh draw from the mixture, which also moves between modes. Where jumps are seldom
+    Set-up tempers a population from the prior and fits a mixture to it. Each step then proposes
+    jumps to fresh draws from the mixture, which also move between modes. Where jumps are seldom
     accepted, each step also follows a Hamiltonian trajectory.
 
     Args:
@@ -83,16 +83,17 @@ class ManyChains(MCMCKernel):
             return
         self.potential = Potential(partial(self.model, *args, **kwargs), self.chunk, self.device)
         self.particles = explore(self.potential, self.stream, substream(self.seed, 1), self.on_step)
-        self.mixture = fit_mixture(self.particles)
+        self._learn(self.particles)
         weights = self.particles.new_zeros(len(self.particles))
         self.state = self._states(self.particles[self.stream.resample(weights, self.chains)])
         rate = sum(self._jump().double().mean() for _ in range(_JUMPS_AHEAD)) / _JUMPS_AHEAD
-        if rate < _GOOD_JUMP_RATE:
-            self.add_trajectories()
+        self.jumps = 1
+        self.work_harder(0.7 / max(float(rate), 1e-3))
 
     @torch.no_grad()
     def sample(self, params: Any) -> dict[str, Tensor]:
-        self._jump()
+        for _ in range(self.jumps):
+            self._jump()
         if self.hamiltonian:
             self._glide()
         self.history.append(self.state[:, 2 : 2 + self.potential.size])
@@ -105,17 +106,29 @@ class ManyChains(MCMCKernel):
         visited = torch.stack(self.history[len(self.history) // 4 :], 1).flatten(0, 1)
         visited = visited[:: math.ceil(len(visited) / 3072)]
         halves = zip(visited.chunk(2), self.particles.chunk(2), strict=True)
-        self.mixture = fit_mixture(torch.cat([part for half in halves for part in half]))
+        self._learn(torch.cat([part for half in halves for part in half]))
         self.state = self._states(self.state[:, 2 : 2 + self.potential.size])
         self._jumps.clear()
         if self.hamiltonian:
             self._tune(10)
 
     @torch.no_grad()
-    def add_trajectories(self) -> None:
-        if not self.hamiltonian:
-            self.hamiltonian, self.log_step = True, -0.25 * math.log(self.potential.size)
-            self._tune(20)
+    def work_harder(self, times: float) -> None:
+        """Make more jumps in each step, and turn to trajectories once those would cost less.
+
+        Jumps are evaluated in large batches, but a gradient for a few chains costs as much as a
+        whole chunk, so the cheaper the model the later the turn.
+        """
+        self.jumps = max(self.jumps, round(self.jumps * times))
+        if self.hamiltonian or self.jumps > min(6 + 4 * self.chunk / self.chains, _MAX_JUMPS):
+            self.jumps = 2
+            if not self.hamiltonian:
+                self.hamiltonian, self.log_step = True, -0.25 * math.log(self.potential.size)
+                self._tune(20)
+
+    def _learn(self, points: Tensor) -> None:
+        mixture = fit_mixture(points)
+        self.mixture, self.metric = mixture.defended(), mixture.within_factor()
 
     def _states(self, z: Tensor) -> Tensor:
         """Rows of: log density, its excess over the mixture's, z, and the sites' values."""
@@ -143,7 +156,7 @@ class ManyChains(MCMCKernel):
         leapfrogs = min(math.ceil(2.0 / step), _MAX_LEAPFROGS)
         # Unequal steps let a chain out of narrow necks, and avoid periodic orbits.
         steps = step * (1.2 - self.stream.uniform(self.chains, 1).square())
-        z, factor = self.state[:, 2 : 2 + self.potential.size], self.mixture.within_factor()
+        z, factor = self.state[:, 2 : 2 + self.potential.size], self.metric
         z, gain = trajectory(self.potential.log_density, z, factor, steps, leapfrogs, self.stream)
         trial = self._states(z)
         chance = (gain + trial[:, 0] - self.state[:, 0]).nan_to_num(-math.inf).clamp_max(0).exp()

@@ -54,6 +54,7 @@ class Prior(TorchDistribution):
 
     Attributes:
         size: the number of unconstrained coordinates, which is 0 when every entry is fixed.
+        exact: whether the coordinates are exactly standard normal.
         typical: the fixed numbers, with a central value for each uncertain entry.
     """
 
@@ -71,6 +72,7 @@ class Prior(TorchDistribution):
         super().__init__(event_shape=torch.Size([len(fixed)]), validate_args=False)
         self.sizes = [coordinates.size for _, coordinates in self.parts]
         self.size = sum(self.sizes)
+        self.exact = all(coordinates.base is None for _, coordinates in self.parts)
         self.free = [position for positions, _ in self.parts for position in positions]
         self.typical = torch.tensor(fixed, dtype=torch.float64, device=device)
         self._index = torch.tensor(self.free, dtype=torch.long, device=device)
@@ -115,7 +117,7 @@ class Prior(TorchDistribution):
 
     def draw(self, scores: Tensor, seed: int) -> Tensor:
         """Coordinates that follow the prior, from `... x size` standard normal scores."""
-        if all(part.base is None for _, part in self.parts):
+        if self.exact:
             return scores
         pieces = enumerate(zip(self.parts, scores.split(self.sizes, -1), strict=True))
         return torch.cat([part.draw(z, substream(seed, i)) for i, ((_, part), z) in pieces], -1)

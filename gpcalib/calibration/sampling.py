@@ -124,8 +124,7 @@ class _Jumping:
 
     def adapt(self, round_: int, shortfall: float) -> None:
         self.kernel.refit()
-        if round_ >= 1 and shortfall > 2:
-            self.kernel.add_trajectories()
+        self.kernel.work_harder(min(shortfall, 3.0) * (1 + round_ / 2))
 
 
 class _Nuts:

@@ -8,6 +8,11 @@ from gpcalib.numerics.gaussian import cholesky, half_log_det, whiten
 __all__ = ["CrossedFactor", "DenseFactor"]
 
 
+def _along(row: Tensor, matrices: Tensor) -> Tensor:
+    """Σᵢ row[..., 0, i] matrices[i], as one large product in place of many small ones."""
+    return (row.squeeze(-2) @ matrices.flatten(1)).unflatten(-1, matrices.shape[1:])
+
+
 class DenseFactor:
     """R = R_x ∘ R_θ, by Cholesky."""
 
@@ -28,8 +33,7 @@ class DenseFactor:
         """rᵀW for new points whose correlation with the runs is r."""
         if by_theta.shape[-2] > 1 or by_x.dim() > 2 or weights.dim() > 2:
             return (by_x * by_theta) @ weights
-        folded = (by_x.mT.unsqueeze(-1) * weights.unsqueeze(-2)).flatten(-2)
-        return (by_theta.squeeze(-2) @ folded).unflatten(-1, (len(by_x), -1))
+        return _along(by_theta, by_x.mT.unsqueeze(-1) * weights.unsqueeze(-2))
 
     def explained(self, by_x: Tensor, by_theta: Tensor) -> Tensor:
         """rᵀ(R + gI)⁻¹r."""
@@ -78,16 +82,19 @@ class CrossedFactor:
         return self._rotate(scaled, self.basis_theta, self.basis_x).flatten(-3, -2)
 
     def project(self, by_x: Tensor, by_theta: Tensor, weights: Tensor) -> Tensor:
-        lines = by_theta @ weights.reshape(by_theta.shape[-1], -1)
-        lines = lines.unflatten(-1, (by_x.shape[-1], -1))
+        lines = weights.unflatten(0, (by_theta.shape[-1], -1))
         if by_theta.shape[-2] == 1 and by_x.dim() == 2:
-            return (lines.squeeze(-3).mT @ by_x.mT).mT
+            return _along(by_theta, by_x @ lines)
+        lines = (by_theta @ lines.flatten(1)).unflatten(-1, lines.shape[1:])
         return (by_x.unsqueeze(-1) * lines).sum(-2)
 
     def explained(self, by_x: Tensor, by_theta: Tensor) -> Tensor:
         along_x, along_theta = by_x @ self.basis_x, by_theta @ self.basis_theta
         if by_theta.shape[-2] == 1:
-            return (along_x * (along_theta.square() @ self.precision)) @ along_x.mT
+            shares = along_theta.square() @ self.precision
+            if by_x.dim() == 2 and len(by_x) <= shares[..., 0].numel():
+                return _along(shares, along_x.mT.unsqueeze(-1) * along_x.mT.unsqueeze(-2))
+            return (along_x * shares) @ along_x.mT
         white = (along_theta[..., None] * along_x[..., None, :] * self.precision.sqrt()).flatten(-2)
         return white @ white.mT
 

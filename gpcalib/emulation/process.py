@@ -75,8 +75,11 @@ class Process:
         projected = self.factor.project(*cross, self.weights)
         mean = basis @ self.coefficients[..., :terms, :] + projected[..., : self.size]
         doubt = basis @ self.trend_root[..., :terms, :] - projected[..., self.size :]
-        doubt = doubt * doubt.mT if doubt.shape[-1] == 1 else doubt @ doubt.mT
-        return mean, self.family.among(raw, (x, theta)) - self.factor.explained(*cross) + doubt
+        left = self.family.among(raw, (x, theta)) - self.factor.explained(*cross)
+        if doubt.shape[-1] > 1:
+            return mean, left + doubt @ doubt.mT
+        doubt = doubt.contiguous()
+        return mean, torch.addcmul(left, doubt, doubt.mT)
 
     def held_out(self, *, by_run: bool) -> tuple[Tensor, Tensor]:
         """Each cell's error `N x k` and unscaled variance `N`, when it or its run is left out."""

@@ -30,7 +30,7 @@ class QuadraticFeatures:
         return torch.cat([products.flatten(1), white.flatten(1), torch.ones_like(y[:, 0, :1])], -1)
 
     def coefficients(self, mean: Tensor, factor: Tensor) -> tuple[Tensor, Tensor]:
-        """The coefficients, and a bound on the rounding error of each node's log density."""
+        """The coefficients, and the size of the terms that cancel in each node's log density."""
         count, blocks, side = mean.shape
         mapping = torch.linalg.solve_triangular(factor, self.factor, upper=False)
         offset = whiten(factor, (mean - self.centre).unsqueeze(-1))
@@ -39,17 +39,15 @@ class QuadraticFeatures:
         products = precision.flatten(-2).expand(count, -1, -1).gather(-1, upper)
         linear = (mapping * offset).sum(-2)
         level = -0.5 * (offset.square().sum((-2, -1)) + side * LOG_TWO_PI) - half_log_det(factor)
-        rounding = 1e-15 * precision.diagonal(dim1=-2, dim2=-1).sum((-2, -1))
-        return torch.cat(
-            [products.flatten(1), linear.flatten(1), level.sum(-1, True)], -1
-        ), rounding
+        size = precision.diagonal(dim1=-2, dim2=-1).sum((-2, -1))
+        return torch.cat([products.flatten(1), linear.flatten(1), level.sum(-1, True)], -1), size
 
 
 class WeightedSums:
     """Running sums of weighted statistics for each problem, kept apart for several sets of nodes."""
 
     def __init__(self, sets: int, problems: int, statistics: int, like: Tensor) -> None:
-        self.top = like.new_full((problems,), -1e300)
+        self.top = like.new_full((problems,), -1e35)
         self.sums = like.new_zeros(problems, sets, statistics)
         self.squares = like.new_zeros(problems)
 
@@ -58,7 +56,7 @@ class WeightedSums:
         top = torch.maximum(self.top[rows], log_weight.amax(-1))
         shrink = (self.top[rows] - top).exp()
         # The bound avoids subnormal numbers, which are slow.
-        weight = log_weight.sub_(top[:, None]).clamp_min_(-300).exp_()
+        weight = log_weight.sub_(top[:, None].to(log_weight)).clamp_min_(-40).exp_()
         self.sums[rows] *= shrink[:, None, None]
         squares = torch.linalg.vector_norm(weight, dim=-1).square()
         self.squares[rows] = self.squares[rows] * shrink.square() + squares
@@ -68,4 +66,4 @@ class WeightedSums:
     def effective_nodes(self) -> Tensor:
         """Kish's effective sample size. The first statistic must be the weight itself."""
         found = self.sums[..., 0].sum(-1).square() / self.squares
-        return found.masked_fill(self.top < -1e200, 0).nan_to_num(0)
+        return found.masked_fill(self.top < -1e29, 0).nan_to_num(0)

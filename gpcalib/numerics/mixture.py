@@ -48,6 +48,14 @@ class Mixture:
         every = self.centre[:, None] + white @ self.factor.mT
         return every[which, torch.arange(count, device=which.device)]
 
+    def defended(self) -> "Mixture":
+        """With a wider copy of each component, so that a chain is not stranded in a tail."""
+        widen = 1 + 2 / self.centre.shape[-1] ** 0.5
+        weights = torch.cat([self.log_weight + math.log(0.85), self.log_weight + math.log(0.15)])
+        return Mixture(
+            weights, self.centre.repeat(2, 1), torch.cat([self.factor, widen * self.factor])
+        )
+
     def within_factor(self) -> Tensor:
         """The Cholesky factor of the average component's scale."""
         scales = self.factor @ self.factor.mT

@@ -25,6 +25,7 @@ Bridge = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 _DOF = 8
 _KEPT_SHARE = 0.5  # of the effective sample size, at each rise in temperature
 _TRAVEL_PER_STAGE = 0.6  # in autocorrelation times
+_CLIMB = 0.3  # in sds of the log density
 _MAX_SWEEPS = 20_000
 
 
@@ -42,6 +43,10 @@ class _Populations:
     travel: Tensor
     sweeps: Tensor
     taken: Tensor
+    level: Tensor  # the mean log density when this spell of moves began
+
+    def log_density(self) -> Tensor:
+        return self.log_base + self.power[:, None] * self.log_ratio
 
     def select(self, index: Tensor) -> "_Populations":
         return _Populations(*(getattr(self, field.name)[index] for field in fields(self)))
@@ -65,7 +70,7 @@ def temper(
     pace = start.new_tensor([0.5, 0.05]).repeat(count, 1)
     state = _Populations(
         problem, start.clone(), log_base, log_ratio, zeros.clone(), steps, pace,
-        zeros + torch.inf, zeros.clone(), torch.zeros_like(problem),
+        zeros + torch.inf, zeros.clone(), torch.zeros_like(problem), zeros + torch.inf,
     )  # fmt: skip
     draws = start.new_empty(count, snapshots, *start.shape[1:])
 
@@ -76,8 +81,12 @@ def temper(
         rested = (state.travel >= needed) | (state.sweeps >= patience)
         if rested.any():
             state.travel[rested], state.sweeps[rested] = 0, 0
-            _raise_power(state, (rested & ~arrived).nonzero().squeeze(-1), stream)
-            ready = rested & arrived
+            # A population whose density is still climbing lags behind its target, and moves on.
+            density = state.log_density()
+            lagging = density.mean(-1) > state.level + _CLIMB * density.std(-1)
+            _raise_power(state, (rested & ~lagging & ~arrived).nonzero().squeeze(-1), stream)
+            state.level = torch.where(rested, state.log_density().mean(-1), state.level)
+            ready = rested & ~lagging & arrived
             draws[state.problem[ready], state.taken[ready]] = state.points[ready]
             state.taken += ready
             if (state.taken == snapshots).any():

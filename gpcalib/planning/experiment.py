@@ -108,11 +108,29 @@ class Proposal:
         if knowledge.posterior is not None:
             self.mixture = fit_mixture(unknowns.encode(knowledge.posterior.thinned(4096)))
 
+    @property
+    def even(self) -> bool:
+        """Whether the draws are quasi-random."""
+        return self.mixture is None and all(p.exact for p in self.unknowns.priors.values())
+
     def draw(self, count: int, seed: int, skip: int = 0) -> Tensor:
         if self.mixture is not None:
             return self.mixture.sample(count, Stream(substream(seed, skip), self.device))
         scores = sobol_normal(count, self.unknowns.size, seed, skip).to(self.device)
         return self.unknowns.draw(scores, substream(seed, skip))
+
+    def nodes(self, count: int, seed: int, skip: int) -> tuple[Tensor, Tensor]:
+        """Coordinates to share among replicates, and their log importance weights for the prior.
+
+        Hyperparameters are spread a little wider than their prior, for the replicates in its tails.
+        """
+        z = self.draw(count, seed, skip)
+        _, log_density, excess = self.decode(z)
+        first = self.unknowns.sizes[0]
+        if not self.even or first == self.unknowns.size:
+            return z, excess
+        z[:, first:] *= 1 + 0.5 / (self.unknowns.size - first) ** 0.5
+        return z, self.unknowns.decode(z)[1] - log_density
 
     def decode(self, z: Tensor) -> tuple[Values, Tensor, Tensor]:
         """The values, the proposal's log density, and the prior's excess over it."""

@@ -1,0 +1,98 @@
+"""Replicates whose posteriors are too narrow for shared nodes, each tempered on its own."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from gpcalib.numerics.errors import ConvergenceError
+from gpcalib.numerics.gaussian import covariance_of
+from gpcalib.numerics.parallel import run_tasks
+from gpcalib.numerics.random import Stream, substream
+from gpcalib.numerics.tempering import temper
+from gpcalib.planning.outcomes import Outcomes
+from gpcalib.planning.problem import Problem
+
+__all__ = ["solve_by_tempering", "tempering_cost"]
+
+_PARTICLES_AT_ONCE = 2**13
+_MOST_PARTICLES = 4000
+_DISAGREEMENT = 0.08  # of the variance
+
+
+def _particles(dimension: int) -> int:
+    return max(32, 8 * dimension)
+
+
+def tempering_cost(dimension: int) -> float:
+    """Roughly how many likelihoods a replicate takes."""
+    return _particles(dimension) * (20 + 8 * dimension)
+
+
+def solve_by_tempering(problem: Problem, seed: int) -> Outcomes:
+    """Every replicate starts cold, from the proposal."""
+    particles = _particles(problem.proposal.unknowns.size)
+    everyone = torch.arange(len(problem.truth), device=problem.truth.device)
+    count = max(min(2, len(everyone)), -(-2 * len(everyone) * particles // _PARTICLES_AT_ONCE))
+    tasks = [
+        partial(_temper_batch, problem.rows(rows), particles, substream(seed, number))
+        for number, rows in enumerate(everyone.tensor_split(count))
+    ]
+    return Outcomes.join(run_tasks(tasks))
+
+
+def _temper_batch(problem: Problem, particles: int, seed: int) -> Outcomes:
+    """Triple the particles until the two populations of each replicate agree.
+
+    They disagree when one has lost or misweighted a mode, which neither could see alone.
+    """
+    while particles <= _MOST_PARTICLES:
+        outcomes, between = _two_populations(problem, particles, substream(seed, particles))
+        total = outcomes.covariance.diagonal(dim1=-2, dim2=-1).sum(0)
+        chance = (1 + 5 / len(between) ** 0.5) / particles
+        if (between.sum(0) <= (_DISAGREEMENT + chance) * total).all():
+            return outcomes
+        particles *= 3
+    raise ConvergenceError(
+        "independent analyses of the same replicates disagree: the posteriors have many modes, or "
+        "are very thin curved ridges. Hold a parameter fixed, or narrow its prior"
+    )
+
+
+@torch.no_grad()
+def _two_populations(problem: Problem, particles: int, seed: int) -> tuple[Outcomes, Tensor]:
+    """The outcomes, and the part of each variance that lies between the populations."""
+    proposal, count = problem.proposal, len(problem.truth)
+
+    def bridge(z: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        values, log_base, excess = proposal.decode(z)
+        return log_base, excess + problem.log_likelihood(values, rows // 2)
+
+    stream = Stream(seed, problem.truth.device)
+    start = proposal.draw(2 * count * particles, seed)
+    # Shuffled, since blocks of one Sobol sequence would not be independent.
+    start = start[stream.uniform(len(start)).argsort()].view(2 * count, particles, -1)
+    values = proposal.unknowns.decode(temper(bridge, start, stream).view(count, 2 * particles, -1))[
+        0
+    ]
+    offset = problem.experiment.scaled(values["theta"]) - problem.truth[:, None]
+    # A random place within the gap makes the rank exactly uniform, however few the particles.
+    rank = ((offset < 0).sum(1) + stream.uniform(*problem.truth.shape)) / (2 * particles + 1)
+    covariance, between = _pooled(offset)
+    outcomes = Outcomes.of(covariance, offset.mean(1), rank)
+    if problem.targets is not None:
+        mean, variance = problem.predictions(values, torch.arange(count)).unbind(-1)
+        spread = _pooled(mean)[0].diagonal(dim1=-2, dim2=-1)
+        outcomes = outcomes._replace(prediction=(spread + variance.mean(1)).mean(-1))
+    return outcomes, between
+
+
+def _pooled(points: Tensor) -> tuple[Tensor, Tensor]:
+    """Half the mean square of differences across the populations, and the part due to their means.
+
+    This covariance is unbiased however much the particles of one population depend on each other.
+    """
+    both = points.unflatten(1, (2, -1))
+    gap = both.mean(2).diff(dim=1)
+    within = covariance_of(both).mean(1) * (1 - 1 / both.shape[2])
+    return within + gap.mT @ gap / 2, gap[:, 0].square() / 2
