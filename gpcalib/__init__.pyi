@@ -3,7 +3,8 @@ from .calibration.calibrate import calibrate, calibration_program
 from .calibration.discrepancy import Discrepancy
 from .calibration.model import CalibrationModel
 from .calibration.posterior import Posterior
-from .calibration.sampling import ManyChains, sample
+from .calibration.chains import ManyChains
+from .calibration.sampling import sample
 from .diagnostics.checks import check
 from .diagnostics.sensitivity import sensitivity
 from .diagnostics.similarity import posterior_similarity, similarity_angle

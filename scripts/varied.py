@@ -1,7 +1,5 @@
 """Random calibration problems whose simulators and discrepancies are no Gaussian process draws."""
 
-import math
-
 import torch
 from scipy.stats import qmc
 
@@ -119,8 +117,3 @@ class Problem:
             return simulated(x) + scale * shape(x) + self.noise_sd * self.normal(len(x), self.m)
 
         return theta, measure
-
-
-def wilson(hits, count):
-    """The half-width of a 95% interval for a proportion."""
-    return 1.96 * math.sqrt(hits * (count - hits) / count + 0.96) / (count + 3.84)

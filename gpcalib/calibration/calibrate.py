@@ -74,6 +74,7 @@ def calibrate(
         estimates = Estimates(mean, covariance, torch.full_like(mean, ess), torch.ones_like(mean))
     else:
         options: dict[str, Any] = {"chunk": program.chunk, "device": model.device}
+        options["likeness"] = None if program.sampled else program.likeness
         draws, sizes, r_hat = sample(
             program, sampler=sampler, ess=ess, seed=seed, progress=progress, **options
         )

@@ -15,12 +15,16 @@ from gpcalib.numerics.mixture import fit_mixture
 from gpcalib.numerics.random import Stream, resolve_seed, substream
 from gpcalib.numerics.tempering import temper
 
-__all__ = ["ManyChains", "explore"]
+__all__ = ["STARTS", "Likeness", "ManyChains", "explore"]
 
+Likeness = Callable[[dict[str, Tensor]], Callable[[], Any]]
+
+STARTS = 16
 _PARTICLES = 512
-_JUMPS_AHEAD = 32
-_MAX_JUMPS = 48
+_JUMPS_AHEAD = 512
+_MAX_JUMPS = 20
 _MAX_LEAPFROGS = 48
+_LIKENESS_ERROR = 0.6  # nats
 
 
 def explore(
@@ -33,7 +37,8 @@ def explore(
         log_prior, log_likelihood, _ = potential(points[0])
         return log_prior[None], log_likelihood[None]
 
-    start = potential.draw(_PARTICLES, seed)[None]
+    dear = potential.chunk < 64 and potential.size < 20
+    start = potential.draw(_PARTICLES // 2 if dear else _PARTICLES, seed)[None]
     draws = temper(bridge, start, stream, snapshots=2, patience=8)[0]
     return draws.transpose(0, 1).flatten(0, 1)
 
@@ -47,20 +52,26 @@ class ManyChains(MCMCKernel):
 
     Args:
         model: a Pyro model whose sites broadcast over one leading batch dimension.
+        copies: how many chains leave each of 16 starting points. Joined end to end, they make one
+            chain for the diagnostics, which is Margossian and others' nested R-hat.
         chunk: the largest batch to give the model.
+        likeness: given posterior draws by site, returns a cheaper model with the same sites. It
+            may steer the trajectories; the model itself still accepts or rejects them.
     """
 
     def __init__(
         self,
         model: Callable[..., Any],
         *,
-        chains: int = 16,
+        copies: int = 1,
         seed: int | None = 0,
         chunk: int = 256,
         device: torch.device | str = "cpu",
+        likeness: Likeness | None = None,
         on_step: Callable[[], object] = lambda: None,
     ) -> None:
-        self.model, self.chains, self.chunk, self.on_step = model, chains, chunk, on_step
+        self.likeness = likeness
+        self.model, self.chains, self.chunk, self.on_step = model, STARTS * copies, chunk, on_step
         self.seed, self.device = resolve_seed(seed), torch.device(device)
         self.stream = Stream(substream(self.seed, 0), self.device)
         self.transforms: dict[str, Any] = {}
@@ -85,8 +96,10 @@ class ManyChains(MCMCKernel):
         self.particles = explore(self.potential, self.stream, substream(self.seed, 1), self.on_step)
         self._learn(self.particles)
         weights = self.particles.new_zeros(len(self.particles))
-        self.state = self._states(self.particles[self.stream.resample(weights, self.chains)])
-        rate = sum(self._jump().double().mean() for _ in range(_JUMPS_AHEAD)) / _JUMPS_AHEAD
+        starts = self._states(self.particles[self.stream.resample(weights, STARTS)])
+        self.state = starts.repeat_interleave(self.chains // STARTS, 0)
+        trials = max(4, _JUMPS_AHEAD // self.chains)
+        rate = sum(self._jump().double().mean() for _ in range(trials)) / trials
         self.jumps = 1
         self.work_harder(0.7 / max(float(rate), 1e-3))
 
@@ -110,25 +123,36 @@ class ManyChains(MCMCKernel):
         self.state = self._states(self.state[:, 2 : 2 + self.potential.size])
         self._jumps.clear()
         if self.hamiltonian:
-            self._tune(10)
+            self._tune(1 + 64 // self.chains)
 
     @torch.no_grad()
     def work_harder(self, times: float) -> None:
         """Make more jumps in each step, and turn to trajectories once those would cost less.
 
-        Jumps are evaluated in large batches, but a gradient for a few chains costs as much as a
-        whole chunk, so the cheaper the model the later the turn.
+        Jumps are evaluated in large batches, so they are the cheaper unless there are many
+        dimensions, where they leave chains stranded.
         """
         self.jumps = max(self.jumps, round(self.jumps * times))
-        if self.hamiltonian or self.jumps > min(6 + 4 * self.chunk / self.chains, _MAX_JUMPS):
-            self.jumps = 2
+        if self.hamiltonian or self.jumps > _MAX_JUMPS / (1 + (self.potential.size / 16) ** 3):
+            self.jumps = 1
             if not self.hamiltonian:
                 self.hamiltonian, self.log_step = True, -0.25 * math.log(self.potential.size)
-                self._tune(20)
+                self._choose_forces()
+                self._tune(5 + 160 // self.chains)
 
     def _learn(self, points: Tensor) -> None:
         mixture = fit_mixture(points)
         self.mixture, self.metric = mixture.defended(), mixture.within_factor()
+
+    def _choose_forces(self) -> None:
+        """The likeness steers the trajectories if it follows the posterior closely."""
+        self.forces = self.potential
+        if self.likeness is not None:
+            sample = self.particles[:: len(self.particles) // 64]
+            _, exact, values = self.potential(sample)
+            cheap = Potential(self.likeness(self.potential.unpack(values)), self.chunk, self.device)
+            if (exact - cheap(sample).log_likelihood).std() < _LIKENESS_ERROR:
+                self.forces = cheap
 
     def _states(self, z: Tensor) -> Tensor:
         """Rows of: log density, its excess over the mixture's, z, and the sites' values."""
@@ -140,7 +164,8 @@ class ManyChains(MCMCKernel):
     def _jump(self) -> Tensor:
         if not self._jumps:
             # These proposals do not depend on the state, so many steps share one evaluation.
-            trials = self._states(self.mixture.sample(_JUMPS_AHEAD * self.chains, self.stream))
+            count = self.chains * math.ceil(_JUMPS_AHEAD / self.chains)
+            trials = self._states(self.mixture.sample(count, self.stream))
             thresholds = trials[:, 1] - self.stream.uniform(len(trials)).log()
             self._jumps = list(
                 zip(*(t.split(self.chains) for t in (trials, thresholds)), strict=True)
@@ -157,7 +182,7 @@ class ManyChains(MCMCKernel):
         # Unequal steps let a chain out of narrow necks, and avoid periodic orbits.
         steps = step * (1.2 - self.stream.uniform(self.chains, 1).square())
         z, factor = self.state[:, 2 : 2 + self.potential.size], self.metric
-        z, gain = trajectory(self.potential.log_density, z, factor, steps, leapfrogs, self.stream)
+        z, gain = trajectory(self.forces.log_density, z, factor, steps, leapfrogs, self.stream)
         trial = self._states(z)
         chance = (gain + trial[:, 0] - self.state[:, 0]).nan_to_num(-math.inf).clamp_max(0).exp()
         accept = self.stream.uniform(self.chains) < chance

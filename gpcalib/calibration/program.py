@@ -1,5 +1,9 @@
 """The posterior as a Pyro program."""
 
+import math
+from collections.abc import Callable
+from functools import partial
+
 import pyro
 from torch import Tensor
 
@@ -50,9 +54,26 @@ class Program:
         return self.likelihood.log_prob(self.data, values, emulator) + log_weight
 
     def __call__(self) -> Values:
+        return self._run(self.log_likelihood)
+
+    def likeness(self, draws: Values) -> Callable[[], Values]:
+        """The program with the emulator's covariance, its dearest part, held at its average."""
+        likelihood, layout = self.likelihood, self.likelihood.layout
+        mean, covariance = likelihood.emulated(likelihood.moments(draws["theta"]))
+        average = covariance.expand(*mean.shape, -1).mean(0)
+
+        def log_likelihood(values: Values) -> Tensor:
+            mean = layout.masked(layout.cells.read(likelihood.mean(values["theta"])))
+            return likelihood.score(self.data, (mean, average), likelihood.errors(values))
+
+        return partial(self._run, log_likelihood)
+
+    def _run(self, log_likelihood: Callable[[Values], Tensor]) -> Values:
         values = {
             name: pyro.sample(name, prior) if prior.size else prior.typical
             for name, prior in self.unknowns.priors.items()
         }
-        pyro.factor("measurements", self.log_likelihood(values))
+        pyro.factor(
+            "measurements", log_likelihood(values).nan_to_num(-math.inf, -math.inf, -math.inf)
+        )
         return values

@@ -8,7 +8,7 @@ import torch
 from pyro.infer import MCMC, NUTS
 from torch import Tensor
 
-from gpcalib.calibration.chains import ManyChains, explore
+from gpcalib.calibration.chains import STARTS, Likeness, ManyChains, explore
 from gpcalib.calibration.potential import Potential
 from gpcalib.data.names import check_choice, check_count
 from gpcalib.numerics.convergence import diagnose
@@ -17,7 +17,7 @@ from gpcalib.numerics.gaussian import cholesky, covariance_of
 from gpcalib.numerics.parallel import LIBRARY_LOCK, progress_bar
 from gpcalib.numerics.random import Stream, resolve_seed, seeded, substream
 
-__all__ = ["Chains", "ManyChains", "sample"]
+__all__ = ["Chains", "sample"]
 
 _MAX_ROUNDS = 12
 _NUISANCE_R_HAT = 1.05
@@ -39,6 +39,7 @@ def sample(
     seed: int | None = 0,
     progress: bool | None = None,
     chunk: int = 256,
+    likeness: Likeness | None = None,
     device: torch.device | str = "cpu",
 ) -> Chains:
     """Sample a Pyro model, such as one that extends `calibration_program`.
@@ -49,7 +50,7 @@ def sample(
     Args:
         model: takes no arguments, and broadcasts over one leading batch dimension of its sites.
         sampler: `"chains"` for `ManyChains`, or `"nuts"` for four chains of Pyro's own NUTS.
-        chunk: the largest batch to give the model.
+        chunk, likeness: as in `ManyChains`.
 
     Raises:
         ConvergenceError: if the diagnostics still fail after many rounds.
@@ -57,24 +58,30 @@ def sample(
     check_choice(sampler, ("chains", "nuts"), "sampler")
     ess, seed = check_count(ess, "ess", 100, 1_000_000), resolve_seed(seed)
     with LIBRARY_LOCK, progress_bar("Sampling", None, progress) as bar:
-        options = {"seed": seed, "chunk": chunk, "on_step": bar.update}
-        runner = (_Jumping if sampler == "chains" else _Nuts)(
-            model, torch.device(device), **options
-        )
+        device = torch.device(device)
+        runner: _Jumping | _Nuts
+        if sampler == "chains":
+            options: dict[str, Any] = {"likeness": likeness, "on_step": bar.update}
+            # Many short chains share the cost of each call, but every one of them must warm up.
+            options["copies"] = max(1, min(16, ess // 50, chunk // STARTS))
+            runner = _Jumping(ManyChains(model, seed=seed, chunk=chunk, device=device, **options))
+        else:
+            runner = _Nuts(Potential(model, chunk, device), seed, bar.update)
         kept: list[dict[str, Tensor]] = []
         length = runner.first_length(ess)
         for round_ in range(_MAX_ROUNDS):
             kept.append(runner.run(length))
             # Early rounds had the poorest proposals, and can hold long spells in one place.
             kept = kept[-3:]
-            chains = _diagnosed({name: torch.cat([k[name] for k in kept], 1) for name in kept[0]})
+            draws = {name: torch.cat([part[name] for part in kept], 1) for name in kept[0]}
+            chains = _diagnosed({name: runner.joined(value) for name, value in draws.items()})
             shortfall, worst = _shortfall(chains, ess)
             if shortfall <= 1:
                 return chains
             bar.set_postfix_str(worst, refresh=False)
-            so_far = next(iter(chains.draws.values())).shape[1]
+            so_far = next(iter(draws.values())).shape[1]
             length = math.ceil(so_far * min(max(1.2 * shortfall - 1, 0.4), 1.5))
-            length = min(length, 4 * ess)
+            length = min(length, 32 * runner.first_length(ess))
             runner.adapt(round_, shortfall)
     raise ConvergenceError(
         f"the chains did not mix: {worst}. The posterior may be a very thin curved ridge; "
@@ -113,35 +120,34 @@ def _run(kernel: Any, length: int, warm_up: int = 0, start: Any = None) -> dict[
 
 
 class _Jumping:
-    def __init__(self, model: Callable[[], Any], device: torch.device, **options: Any) -> None:
-        self.kernel = ManyChains(model, device=device, **options)
+    def __init__(self, kernel: ManyChains) -> None:
+        self.kernel = kernel
 
     def first_length(self, ess: int) -> int:
-        return math.ceil(2 * ess / self.kernel.chains) + 20
+        return math.ceil(2 * ess / self.kernel.chains) + 4
 
     def run(self, length: int) -> dict[str, Tensor]:
-        return {name: draws.transpose(0, 1) for name, draws in _run(self.kernel, length).items()}
+        warm_up = 0 if self.kernel.history else 6
+        draws = _run(self.kernel, length, warm_up)
+        return {name: value.transpose(0, 1) for name, value in draws.items()}
+
+    def joined(self, draws: Tensor) -> Tensor:
+        return draws.unflatten(0, (STARTS, -1)).flatten(1, 2)
 
     def adapt(self, round_: int, shortfall: float) -> None:
         self.kernel.refit()
-        self.kernel.work_harder(min(shortfall, 3.0) * (1 + round_ / 2))
+        self.kernel.work_harder(min(max(shortfall / 3, 1), 3) * (1 + round_ / 2))
 
 
 class _Nuts:
     """Pyro's NUTS, started from tempered particles, in coordinates that they whiten."""
 
-    def __init__(
-        self,
-        model: Callable[[], Any],
-        device: torch.device,
-        *,
-        seed: int,
-        chunk: int,
-        on_step: Callable[[], object],
-    ) -> None:
-        self.potential, self.seed, self.on_step = Potential(model, chunk, device), seed, on_step
+    def __init__(self, potential: Potential, seed: int, on_step: Callable[[], object]) -> None:
+        self.potential, self.seed, self.on_step = potential, seed, on_step
         with torch.no_grad():
-            particles = explore(self.potential, Stream(seed, device), substream(seed, 1), on_step)
+            particles = explore(
+                potential, Stream(seed, potential.device), substream(seed, 1), on_step
+            )
         self.centre, self.factor = particles.mean(0), cholesky(covariance_of(particles))
         starts = particles[:: len(particles) // 4] - self.centre
         self.ends = torch.linalg.solve_triangular(self.factor, starts.mT, upper=False).mT
@@ -164,6 +170,9 @@ class _Nuts:
         with torch.no_grad():
             values = self.potential(self.centre + white.flatten(0, 1) @ self.factor.mT).values
         return self.potential.unpack(values.unflatten(0, white.shape[:2]))
+
+    def joined(self, draws: Tensor) -> Tensor:
+        return draws
 
     def adapt(self, round_: int, shortfall: float) -> None:
         if round_ >= 2 and shortfall > 10:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpcalib.numerics.gaussian import LOG2_E
+
 __all__ = ["FAMILIES", "check_family", "correlation"]
 
 
@@ -14,11 +16,12 @@ class _Matern52(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, squared: Tensor) -> Tensor:
-        distance = squared.clamp(0, 1e4).sqrt_().mul_(-math.sqrt(5))
-        decay = distance.exp()
-        linear = torch.addcmul(decay, distance, decay, value=-1)
+        squared = squared.clamp(1e-40, 1e4)
+        distance = squared.rsqrt().mul_(squared)
+        decay = distance.mul(-math.sqrt(5) * LOG2_E).exp2_()
+        linear = torch.addcmul(decay, distance, decay, value=math.sqrt(5), out=distance)
         ctx.save_for_backward(linear)
-        return torch.addcmul(linear, distance.square_(), decay, value=1 / 3, out=decay)
+        return torch.addcmul(linear, squared, decay, value=5 / 3, out=decay)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -28,7 +31,7 @@ class _Matern52(torch.autograd.Function):
 
 def _rbf(squared: Tensor) -> Tensor:
     # The bound keeps products of correlations clear of subnormal numbers, which are slow.
-    return squared.clamp(0, 400).mul(-0.5).exp()
+    return squared.clamp(0, 400).mul(-0.5 * LOG2_E).exp2()
 
 
 FAMILIES = {"rbf": _rbf, "matern52": _Matern52.apply}

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 __all__ = [
+    "LOG2_E",
+    "LOG_TWO_PI",
     "cholesky",
     "covariance_of",
     "eye_like",
@@ -18,6 +20,8 @@ __all__ = [
 ]
 
 LOG_TWO_PI = math.log(2 * math.pi)
+LOG2_E = 1 / math.log(2)
+"""Hot loops use `exp2` and `rsqrt`: torch's own code, and on some CPUs much the faster."""
 
 
 def eye_like(matrix: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gpcalib.numerics.gaussian import LOG_TWO_PI, half_log_det, whiten
+from gpcalib.numerics.gaussian import LOG2_E, LOG_TWO_PI, half_log_det, whiten
 
 __all__ = ["QuadraticFeatures", "WeightedSums"]
 
@@ -56,7 +56,7 @@ class WeightedSums:
         top = torch.maximum(self.top[rows], log_weight.amax(-1))
         shrink = (self.top[rows] - top).exp()
         # The bound avoids subnormal numbers, which are slow.
-        weight = log_weight.sub_(top[:, None].to(log_weight)).clamp_min_(-40).exp_()
+        weight = log_weight.sub_(top[:, None].to(log_weight)).clamp_min_(-40).mul_(LOG2_E).exp2_()
         self.sums[rows] *= shrink[:, None, None]
         squares = torch.linalg.vector_norm(weight, dim=-1).square()
         self.squares[rows] = self.squares[rows] * shrink.square() + squares

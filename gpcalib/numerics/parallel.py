@@ -17,6 +17,10 @@ Result = TypeVar("Result")
 _CHUNK_VALUES = 2**18
 _worker = threading.local()
 
+# Once glibc has freed one large block it reuses memory for smaller ones, instead of mapping and
+# faulting in every temporary afresh. The block is never touched, so this costs nothing.
+torch.empty(30 * 2**20, dtype=torch.uint8, device="cpu")
+
 LIBRARY_LOCK = threading.RLock()
 """Held around calls into GPyTorch and Pyro, which switch process-wide state while they work."""
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gpcalib.calibration.likelihood import Layout
 from gpcalib.kernels.kronecker import Cells
-from gpcalib.numerics.gaussian import cholesky, whiten
+from gpcalib.numerics.gaussian import LOG2_E, cholesky, whiten
 from gpcalib.numerics.parallel import checkpoint, chunk_size, run_tasks
 from gpcalib.planning.criteria import Criterion
 from gpcalib.planning.experiment import Experiment, select
@@ -61,9 +61,9 @@ class Screen:
             emulated = emulated.mean(0) if emulated.dim() > 3 else emulated
             factor = cholesky(emulated + likelihood.error_covariance(typical, layout))
             white = whiten(factor, layout.cells.read(means).movedim(0, -1))[:, past:].mT
-            closeness = torch.cdist(white, white).square_().mul_(-0.25)
+            closeness = torch.cdist(white, white).square_().mul_(-0.25 * LOG2_E)
             closeness.diagonal(dim1=-2, dim2=-1).fill_(-torch.inf)
-            weight = closeness.sub_(closeness.amax(-1, keepdim=True)).clamp_min_(-300).exp_()
+            weight = closeness.sub_(closeness.amax(-1, keepdim=True)).clamp_min_(-300).exp2_()
             weight /= weight.sum(-1, keepdim=True)
             mixed = theta.mT @ (weight @ theta)
             covariance = (theta.mT * (1 + weight.sum(-2, keepdim=True))) @ theta - mixed - mixed.mT
