@@ -141,8 +141,8 @@ class ManyChains(MCMCKernel):
                 self._tune(5 + 160 // self.chains)
 
     def _learn(self, points: Tensor) -> None:
-        mixture = fit_mixture(points)
-        self.mixture, self.metric = mixture.defended(), mixture.within_factor()
+        self.mixture = fit_mixture(points)
+        self.metric = self.mixture.within_factor()
 
     def _choose_forces(self) -> None:
         """The likeness steers the trajectories if it follows the posterior closely."""

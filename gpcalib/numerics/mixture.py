@@ -13,11 +13,16 @@ __all__ = ["Mixture", "fit_mixture"]
 
 _MAX_COMPONENTS = 32
 _MAX_POINTS = 4096
+_SPIKY_SHARE, _SPIKY_DOF = 0.35, 3
 
 
 @dataclass(frozen=True)
 class Mixture:
-    """Σₖ wₖ t(centreₖ, LₖLₖᵀ). Its tails are heavy, so that importance weights stay bounded."""
+    """Σₖ wₖ t(centreₖ, LₖLₖᵀ), with heavy tails so that importance weights stay bounded.
+
+    A share of each component is spiky: independent t's along its axes. Posteriors often have a long
+    tail in one or two coordinates, which a round t reaches only by straying in all of them.
+    """
 
     log_weight: Tensor  # components
     centre: Tensor  # components x dimension
@@ -28,38 +33,44 @@ class Mixture:
         """Grows with the dimension, or the draws' radius would vary far more than a Gaussian's."""
         return 4 + self.centre.shape[-1]
 
-    def log_components(self, points: Tensor) -> Tensor:
-        """Each weighted component's log density at `count x dimension` points."""
-        dimension, dof = self.centre.shape[-1], self.dof
+    def _whiten(self, points: Tensor) -> tuple[Tensor, Tensor]:
         white = (points - self.centre[:, None]) @ inverse_root(self.factor).mT
-        constant = math.lgamma((dof + dimension) / 2) - math.lgamma(dof / 2)
-        constant -= dimension / 2 * math.log(dof * math.pi)
-        height = self.log_weight - half_log_det(self.factor) + constant
-        return height[:, None] - (dof + dimension) / 2 * (white.square().sum(-1) / dof).log1p()
+        return white, (self.log_weight - half_log_det(self.factor))[:, None]
+
+    def log_components(self, points: Tensor) -> Tensor:
+        """Each weighted component's log density at `count x dimension` points, without spikes."""
+        white, height = self._whiten(points)
+        return height + _log_student(white, self.dof)
 
     def log_prob(self, points: Tensor) -> Tensor:
-        flat = self.log_components(points.reshape(-1, points.shape[-1]))
-        return flat.logsumexp(0).reshape(points.shape[:-1])
+        white, height = self._whiten(points.reshape(-1, points.shape[-1]))
+        round_ = _log_student(white, self.dof) + math.log(1 - _SPIKY_SHARE)
+        spiky = _log_student(white.unsqueeze(-1), _SPIKY_DOF).sum(-1) + math.log(_SPIKY_SHARE)
+        return (height + torch.logaddexp(round_, spiky)).logsumexp(0).reshape(points.shape[:-1])
 
     def sample(self, count: int, stream: Stream) -> Tensor:
+        dimension = self.centre.shape[-1]
         which = torch.multinomial(self.log_weight.exp(), count, True, generator=stream.generator)
-        white = stream.normal(count, self.centre.shape[-1])
-        white *= (self.dof / stream.chi_squared(self.dof, count, 1)).sqrt()
-        every = self.centre[:, None] + white @ self.factor.mT
-        return every[which, torch.arange(count, device=which.device)]
-
-    def defended(self) -> "Mixture":
-        """With a wider copy of each component, so that a chain is not stranded in a tail."""
-        widen = 1 + 2 / self.centre.shape[-1] ** 0.5
-        weights = torch.cat([self.log_weight + math.log(0.85), self.log_weight + math.log(0.15)])
-        return Mixture(
-            weights, self.centre.repeat(2, 1), torch.cat([self.factor, widen * self.factor])
+        round_ = stream.chi_squared(self.dof, count, 1) / self.dof
+        spiky = stream.chi_squared(_SPIKY_DOF, count, dimension) / _SPIKY_DOF
+        spread = torch.where(stream.uniform(count, 1) < _SPIKY_SHARE, spiky, round_)
+        every = (
+            self.centre[:, None]
+            + (stream.normal(count, dimension) * spread.rsqrt()) @ self.factor.mT
         )
+        return every[which, torch.arange(count, device=which.device)]
 
     def within_factor(self) -> Tensor:
         """The Cholesky factor of the average component's scale."""
         scales = self.factor @ self.factor.mT
         return cholesky((self.log_weight.exp()[:, None, None] * scales).sum(0))
+
+
+def _log_student(white: Tensor, dof: int) -> Tensor:
+    dimension = white.shape[-1]
+    constant = math.lgamma((dof + dimension) / 2) - math.lgamma(dof / 2)
+    constant -= dimension / 2 * math.log(dof * math.pi)
+    return constant - (dof + dimension) / 2 * (white.square().sum(-1) / dof).log1p()
 
 
 def fit_mixture(points: Tensor) -> Mixture:
@@ -70,11 +81,11 @@ def fit_mixture(points: Tensor) -> Mixture:
     points = points[:: math.ceil(len(points) / _MAX_POINTS)]
     train, test = points.chunk(2)
     best = mixture = _maximise(train, torch.ones_like(train[:, 0])[None])
-    best_score, misses = mixture.log_prob(test).mean(), 0
+    best_score, misses = mixture.log_components(test).logsumexp(0).mean(), 0
     room = min(_MAX_COMPONENTS, len(train) // (6 * points.shape[-1] + 10))
     while 2 * len(mixture.centre) <= room and misses < 2:
         mixture = _refine(train, _maximise(train, _split(train, mixture)), steps=12)
-        score = mixture.log_prob(test).mean()
+        score = mixture.log_components(test).logsumexp(0).mean()
         if score > best_score + 0.02:
             best, best_score, misses = mixture, score, 0
         else:
