@@ -65,7 +65,20 @@ class Coordinates(NamedTuple):
         if self.base is None:
             return scores
         with seeded(seed, scores.device):
-            return self.inner.inv(self.base.sample(scores.shape[:-1])).reshape(scores.shape)
+            return self.inner.inv(_sample(self.base, scores.shape[:-1])).reshape(scores.shape)
+
+
+def _sample(distribution: Distribution, shape: Sequence[int]) -> Tensor:
+    if not isinstance(distribution, dist.LKJCholesky):
+        return distribution.sample(shape)
+    # Torch's LKJ draws do not follow its density beyond two dimensions, so use the C-vine.
+    column = torch.tril_indices(distribution.dim, distribution.dim, -1)[1].to(
+        distribution.concentration
+    )
+    level = distribution.concentration + (distribution.dim - 2 - column) / 2
+    return transforms.CorrCholeskyTransform()(
+        (2 * dist.Beta(level, level).sample(shape) - 1).atanh()
+    )
 
 
 def exact_family(distribution: Distribution) -> type | None:

@@ -71,7 +71,7 @@ def read_measurements(
     if not kept.any():
         raise ValueError("y holds no measurements")
     settings.require_complete(kept)
-    noise = read_per_cell(noise_sd, table, "noise_sd")
+    noise = read_per_cell(noise_sd, table, y, "noise_sd")
     noise.refuse((noise.values <= 0) & measured, "but it must be positive")
     tables: tuple[Table, ...] = settings, table, noise
     x, y, noise_sd = (t.values.to(emulator.scale)[kept.to(emulator.scale.device)] for t in tables)

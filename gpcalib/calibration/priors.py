@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 from pyro.distributions import TorchDistribution
 from torch import Tensor
-from torch.distributions import Distribution, biject_to, constraints
+from torch.distributions import Distribution, biject_to, constraints, transform_to
 from torch.distributions.transforms import Transform
 
 from gpcalib.calibration.coordinates import (
@@ -160,6 +160,7 @@ class _Support(constraints.Constraint):
         return self.prior.log_prob(value) > -math.inf
 
 
+@transform_to.register(_Support)
 @biject_to.register(_Support)
 class _Decoding(Transform):
     domain, codomain, bijective = constraints.real_vector, constraints.real_vector, True

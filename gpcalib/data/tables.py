@@ -98,19 +98,23 @@ def read_matrix(data: TableLike, names: Sequence[str], argument: str) -> Tensor:
     return table.values.cpu()
 
 
-def read_per_cell(data: TableLike, like: Table, argument: str) -> Table:
-    """A value for each cell of `like`, from one number, one row, or a whole table."""
+def read_per_cell(data: TableLike, like: Table, source: TableLike, argument: str) -> Table:
+    """A value for each cell of `like`, from one number, one row, or a whole table.
+
+    Columns with no names go with those of `source`, the table that `like` was read from.
+    """
     if data is None or isinstance(data, Real) or getattr(data, "ndim", None) == 0:
-        data = np.full((1, len(like.names)), np.nan if data is None else float(data))
+        data = dict.fromkeys(like.names, np.nan if data is None else float(data))
     if isinstance(data, Mapping):
         locate(list(data), like.names, argument, "response")
-    measured = [
-        name for name, any_ in zip(like.names, like.values.isfinite().any(0), strict=True) if any_
-    ]
-    frame, named = _as_frame(data, argument, measured)
-    if not named and frame.shape[1] == len(measured):
-        data = frame.set_axis(measured, axis=1)
-    table = read_columns(data, like.names, argument, subset=True)
+    model, model_named = _as_frame(source, like.argument, like.names)
+    own = [str(c) for c in model.columns if str(c) in like.names] if model_named else like.names
+    frame, named = _as_frame(data, argument, own)
+    if not named and frame.shape[1] == len(own):
+        frame = frame.set_axis(list(own), axis=1)
+    table = read_columns(frame, like.names, argument, subset=True)
+    if not isinstance(data, pd.DataFrame | pd.Series):
+        table = table._replace(labels=None)
     if len(table.values) != 1:
         align(like, table)
     return table._replace(values=table.values.to(like.values).expand_as(like.values))
@@ -157,6 +161,8 @@ def by_name(stated: Any, names: Sequence[str], argument: str, kind: str) -> list
 
 def _as_frame(data: TableLike, argument: str, names: Sequence[str]) -> tuple[pd.DataFrame, bool]:
     """The data as a frame, and whether its columns carry names."""
+    if isinstance(data, list) and data and all(isinstance(row, Mapping) for row in data):
+        data = pd.DataFrame(data)
     if isinstance(data, Mapping):
         columns = {
             name: value

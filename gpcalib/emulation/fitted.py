@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 import torch
 from gpytorch.likelihoods import MultitaskGaussianLikelihood
+from gpytorch.models import GP
 from torch import Tensor
 
 from gpcalib.data.space import Space
@@ -26,7 +27,7 @@ class Labels(NamedTuple):
     standardisation: tuple[Tensor, Tensor]
 
 
-class FittedEmulator(Emulator):
+class FittedEmulator(Emulator, GP):
     """Independent groups of responses, each a Σ⊗R Gaussian process (Eq. 2) given the runs."""
 
     def __init__(

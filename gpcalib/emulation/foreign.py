@@ -5,7 +5,7 @@ import warnings
 
 import gpytorch
 import torch
-from botorch.models import MultiTaskGP
+from botorch.models import KroneckerMultiTaskGP, MultiTaskGP
 from botorch.models.model import Model, ModelList
 from botorch.models.transforms import Standardize
 from torch import Tensor
@@ -79,14 +79,19 @@ class _Member:
         self.independent = model.num_outputs == 1 or not coupled
 
     def joint(self, X: Tensor) -> tuple[Tensor, Tensor]:
-        posterior = self.model.posterior(X)
-        normal = getattr(posterior, "distribution", None)
+        if isinstance(self.model, KroneckerMultiTaskGP) and not hasattr(
+            self.model, "outcome_transform"
+        ):
+            # Its `posterior` keeps only the covariance's diagonal.
+            normal = self.model(self.model.transform_inputs(X))
+        else:
+            normal = getattr(self.model.posterior(X), "distribution", None)
         if not isinstance(normal, gpytorch.distributions.MultivariateNormal):
             raise ValueError(
                 "source must have a Gaussian posterior in the responses' units; after a nonlinear "
                 "outcome transform, fit and calibrate the transformed responses instead"
             )
-        mean = posterior.mean.mT
+        mean = normal.mean.reshape(*X.shape[:2], -1).mT
         m, n = mean.shape[-2:]
         if getattr(normal, "_interleaved", False):
             covariance = normal.covariance_matrix.reshape(-1, n, m, n, m).permute(0, 2, 1, 4, 3)

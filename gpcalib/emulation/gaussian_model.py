@@ -109,6 +109,14 @@ class _LazyPosterior(GPyTorchPosterior):
         return mean.reshape(shape), variance.expand_as(mean).reshape(shape).clamp_min(0)
 
     @property
+    def device(self) -> torch.device:
+        return self._scale.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._scale.dtype
+
+    @property
     def mean(self) -> Tensor:
         return self._marginals[0]
 

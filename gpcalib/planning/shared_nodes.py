@@ -18,7 +18,7 @@ _SETS = 4  # of nodes, whose disagreement measures their error
 _SHARED_TOLERANCE = 0.015  # of the average variance
 _MOST_FOR_ALL = 2**15
 _MOST_NODES = 2**20
-_ROUNDING = 0.1  # nats, at the worst node
+_ROUNDING = 0.02  # nats, at the worst node
 
 
 class _Nodes(NamedTuple):
@@ -106,10 +106,10 @@ class SharedNodes:
 
     def _sums(self, weight: Tensor, nodes: _Nodes, rows: Tensor) -> Tensor:
         """The statistics of `sizes`, summed over each set: `rows x sets x statistics`."""
-        theta, shape = nodes.theta.to(weight), weight.shape[1:]
+        theta, shape = nodes.theta, weight.shape[1:]
         powers = torch.cat([torch.ones_like(theta[:, :1]), theta, _outer(theta).flatten(1)], -1)
-        parts = [(weight.transpose(0, 1) @ powers.unflatten(0, shape)).transpose(0, 1)]
-        for column, truth in zip(theta.mT, self.truth[rows].to(weight).mT, strict=True):
+        parts = [(weight.double().transpose(0, 1) @ powers.unflatten(0, shape)).transpose(0, 1)]
+        for column, truth in zip(theta.mT.to(weight), self.truth[rows].to(weight).mT, strict=True):
             signed = (truth[:, None, None] - column.reshape(shape)).sign_().mul_(weight)
             parts.append((signed.sum(-1, keepdim=True) + parts[0][..., :1]) / 2)
         if nodes.prediction is not None:

@@ -74,7 +74,7 @@ def replicate_sds(sds: np.ndarray, forecast: np.ndarray, names: Sequence[str], a
     """`replicates x r` posterior sds, with the forecast marked."""
     axes = panels(axes, len(names))
     for ax, name, own, mean in zip(axes, names, sds.T, forecast, strict=True):
-        ax.hist(own, 40, (0, 1.05 * own.max()), color=MAIN, alpha=0.85, label="replicates")
+        ax.hist(own, 40, range=(0, 1.05 * own.max()), color=MAIN, alpha=0.85, label="replicates")
         ax.axvline(mean, color=ACCENT, label="forecast")
         ax.set_xlabel(plain(f"posterior sd of {name}"))
     axes[0].legend(frameon=False, fontsize="small")

@@ -1,0 +1,73 @@
+import os
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import gpcalib as gc
+from gpcalib.numerics import tempering
+from tests.reference import Linear, close
+
+
+def study(beam, beam_model, **options):
+    ranking = gc.select_responses(beam_model, beam.plan, size=1, replicates=40, **options)
+    return ranking.to_frame()["criterion"].to_numpy()
+
+
+def test_workers_do_not_change_the_result(beam, beam_model, two_threads):
+    with ThreadPoolExecutor(1) as alone:
+        close(study(beam, beam_model, executor=alone), study(beam, beam_model), 1e-6)
+
+
+def test_a_dask_cluster_that_loses_a_worker_gives_the_local_result(beam, beam_model):
+    distributed = pytest.importorskip("distributed")
+    options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with (
+        distributed.LocalCluster(n_workers=2, **options) as cluster,
+        cluster.get_client() as client,
+    ):
+        pids, executor = set(client.run(os.getpid).values()), client.get_executor(pure=False)
+        submit, once, ended = executor.submit, threading.Lock(), []
+
+        def end_a_worker(_):
+            if once.acquire(blocking=False):
+                ended.append(pids.pop())
+                os.kill(ended[0], signal.SIGKILL)
+
+        def watched(task):
+            future = submit(task)
+            future.add_done_callback(end_a_worker)
+            return future
+
+        executor.submit = watched
+        found = study(beam, beam_model, executor=executor)
+        assert ended[0] not in client.run(os.getpid).values()
+    close(found, study(beam, beam_model), 1e-6)
+
+
+def test_ctrl_c_stops_the_workers_within_a_few_sweeps(two_threads, monkeypatch):
+    problem, sweep, sweeps = Linear(6, noise=1e-6, sd=1e-6), tempering._sweep, []
+
+    def interrupting(*arguments):
+        sweeps.append(threading.current_thread())
+        if len(sweeps) == 4:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        sweep(*arguments)
+
+    monkeypatch.setattr(tempering, "_sweep", interrupting)
+    with pytest.raises(KeyboardInterrupt):
+        gc.select_responses(problem.model, problem.x, size=2, replicates=1000)
+    assert len(sweeps) < 40  # the whole call takes thousands
+    assert not any(thread.is_alive() for thread in sweeps)
+
+
+def test_importing_loads_nothing_optional():
+    program = "import sys, gpcalib as gc; gc.calibrate, gc.select_responses, gc.check, gc.save; print(*sys.modules)"
+    loaded = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, check=True
+    )
+    assert not {"matplotlib", "arviz", "dask", "distributed"} & set(loaded.stdout.split())
+    assert not loaded.stderr

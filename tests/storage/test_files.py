@@ -1,0 +1,111 @@
+import json
+from pathlib import Path
+
+import gpytorch
+import numpy as np
+import pyro.distributions as dist
+import pytest
+import safetensors.torch
+import torch
+
+import gpcalib as gc
+from gpcalib.storage import files
+from tests.reference import Linear, close
+
+STORED = Path(__file__).parent / "version_1"
+
+
+def again(item, folder, **supplied):
+    gc.save(item, folder / "item.gpc")
+    return gc.load(folder / "item.gpc", **supplied)
+
+
+def test_a_posterior_with_its_model_and_emulator(beam, beam_posterior, tmp_path):
+    loaded = again(beam_posterior, tmp_path)
+    assert repr(loaded) == repr(beam_posterior)
+    close(loaded.predict(beam.plan).upper, beam_posterior.predict(beam.plan).upper)
+    close(
+        gc.calibrate(loaded.model, beam.plan, beam.measure()[["strain", "angle"]]).samples,
+        beam_posterior.samples,
+    )
+    assert list(tmp_path.iterdir()) == [tmp_path / "item.gpc"]
+
+
+@pytest.mark.parametrize(
+    "correlation", [0.2, [[1, -0.5], [-0.5, 1]], dist.Uniform(0.0, 1.0), dist.LKJCholesky(2)]
+)
+def test_code_is_handed_back_and_beliefs_are_kept(correlation, tmp_path):
+    z = np.random.default_rng(0).random((12, 2))
+    code = {
+        "kernel": gpytorch.kernels.RQKernel(),
+        "discrepancy_kernel": gpytorch.kernels.MaternKernel(1.5),
+    }
+    code["constraint"] = lambda p: p["theta0"] < 0.8
+    emulator = gc.fit_emulator(z[:, :1], z[:, 1:], np.sin(3 * z.cumsum(1)), kernel=code["kernel"])
+    discrepancy = gc.Discrepancy(
+        sd={"y0": dist.HalfNormal(0.1)}, correlation=correlation, kernel=code["discrepancy_kernel"]
+    )
+    model = gc.CalibrationModel(emulator, discrepancy=discrepancy, constraint=code["constraint"])
+    found = (
+        gc.fisher_information(m, [0.2, 0.7], ["y0", "y1"], nodes=16)
+        for m in (again(model, tmp_path, **code), model)
+    )
+    close(*found)
+    for name in code:
+        with pytest.raises(ValueError, match=f"pass {name}= to load"):
+            gc.load(tmp_path / "item.gpc", **(code | {name: None}))
+
+
+def test_another_simulator_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="other responses"):
+        again(Linear().emulator, tmp_path, source=Linear(seed=1))
+
+
+def test_files_of_version_1_open_whole():
+    expected = json.loads((STORED / "expected.json").read_text())
+    for name in ("ranking", "front", "plan", "robustness", "posterior"):
+        table = gc.load(STORED / f"{name}.gpc").to_frame().select_dtypes("number")
+        close(table.to_numpy()[:3], expected[name], 1e-9)
+    posterior = gc.load(STORED / "posterior.gpc")
+    close(posterior.predict([1750.0]).sd, expected["prediction"], 1e-6)
+    wrapped = gc.load(STORED / "wrapped.gpc", source=gc.problems.Beam.simulate)
+    close(wrapped.scale, expected["wrapped"])
+
+
+def test_damaged_foreign_and_newer_files(beam_emulator, tmp_path, monkeypatch):
+    path = tmp_path / "item.gpc"
+    gc.save(beam_emulator, path)
+    whole = path.read_bytes()
+    foreign = safetensors.torch.save({"a": torch.ones(1)})
+    for content in (
+        b"",
+        whole[:-9],
+        whole[:-1] + bytes([whole[-1] ^ 1]),
+        whole.replace(b"force", b"farce"),
+        foreign,
+    ):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match="is damaged"):
+            gc.load(path)
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "FORMAT_VERSION", 2)
+        gc.save(beam_emulator, path)
+    with pytest.raises(ValueError, match="from a newer gpcalib"):
+        gc.load(path)
+
+
+def test_a_failed_save_leaves_the_old_file(beam_model, tmp_path, monkeypatch):
+    class Own(dist.Normal):
+        pass
+
+    def full_disk(_):
+        raise OSError("no space")
+
+    path = tmp_path / "item.gpc"
+    path.write_text("old")
+    with pytest.raises(TypeError, match="cannot save a Own"):
+        gc.save(beam_model.replace(prior=Own(200.0, 10.0)), path)
+    monkeypatch.setattr(files.os, "fsync", full_disk)
+    with pytest.raises(OSError, match="no space"):
+        gc.save(beam_model, path)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
