@@ -14,7 +14,7 @@ import gpcalib as gc
 from gpcalib.calibration.discrepancy import DEFAULT_LENGTHSCALE, DEFAULT_NOISE_SD, DEFAULT_SD
 
 # The defaults were chosen on seeds below this one.
-FRESH = 10_000
+FRESH = 20_000
 
 
 def one_rank(r, seed):

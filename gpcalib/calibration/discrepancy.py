@@ -18,7 +18,7 @@ from gpcalib.kernels.correlation import check_family
 __all__ = ["Discrepancy", "noise_prior"]
 
 # Log-normal defaults, as (median, sd of the logarithm). docs/validation.md tells how they fare.
-DEFAULT_SD = 0.25, 1.0  # of each response's spread
+DEFAULT_SD = 0.4, 0.8  # of each response's spread
 DEFAULT_LENGTHSCALE = 0.6, 0.7  # of each input's range
 DEFAULT_NOISE_SD = 0.03, 1.5  # of each response's spread
 
@@ -29,7 +29,7 @@ class Discrepancy:
 
     Args:
         sd: in each response's units: one value for all, or a mapping by response. Unstated ones
-            are log-normal, with a median of 25% of the response's spread.
+            are log-normal, with a median of 40% of the response's spread.
         correlation: between responses: one value for all pairs, a matrix, or an `LKJCholesky`.
         lengthscale: a fraction of each input's range: one value, or a mapping by input. The
             paper's ω is 1/(2ℓ²). Unstated ones are log-normal with a median of 0.6.
