@@ -19,9 +19,17 @@ NUGGET, NODES = 1e-8, 128
 def recipe_model(responses):
     """One RBF emulator for just these responses, with the paper's beliefs about the discrepancy."""
     runs, responses = BEAM.runs, list(responses)
-    options = {"kernel": "rbf", "groups": "shared", "nugget": NUGGET, "stochastic": True, "plain": True}
+    options = {
+        "kernel": "rbf",
+        "groups": "shared",
+        "nugget": NUGGET,
+        "stochastic": True,
+        "plain": True,
+    }
     emulator = gc.fit_emulator(runs[["force"]], runs[["modulus"]], runs[responses], **options)
-    discrepancy = gc.Discrepancy(sd=VARIANCE**0.5, lengthscale=(2 * ROUGHNESS) ** -0.5, mean="constant")
+    discrepancy = gc.Discrepancy(
+        sd=VARIANCE**0.5, lengthscale=(2 * ROUGHNESS) ** -0.5, mean="constant"
+    )
     noise_sd = {name: BEAM.noise_sd[name] for name in responses}
     return gc.CalibrationModel(emulator, discrepancy=discrepancy, noise_sd=noise_sd)
 
@@ -40,7 +48,9 @@ class Loop:
         self.outputs = ((runs - self.centre) / self.spread).to_numpy()
         self.forces = np.linspace(0, 1, 11)[:, None]
         self.log_noise = np.log([BEAM.noise_sd[name] for name in pair] / self.spread)
-        tries = [optimize.minimize(self.module_1, [s, s], bounds=[(-6, 4)] * 2) for s in (-2, 0, 1.5)]
+        tries = [
+            optimize.minimize(self.module_1, [s, s], bounds=[(-6, 4)] * 2) for s in (-2, 0, 1.5)
+        ]
         self.module_1(min(tries, key=lambda found: found.fun).x)
 
         abscissae, weights = np.polynomial.legendre.leggauss(NODES)
@@ -56,7 +66,9 @@ class Loop:
         """Restricted maximum likelihood, through the bordered kriging system."""
         self.roughness, count = np.exp(log_roughness), len(self.sites)
         system = np.ones((count + 1, count + 1))
-        system[:count, :count] = gaussian(self.sites, self.sites, self.roughness) + NUGGET * np.eye(count)
+        system[:count, :count] = gaussian(self.sites, self.sites, self.roughness) + NUGGET * np.eye(
+            count
+        )
         system[count, count] = 0
         self.system = linalg.lu_factor(system)
         self.dual = linalg.lu_solve(self.system, np.vstack([self.outputs, [0, 0]]))
@@ -66,7 +78,9 @@ class Loop:
     def emulate(self, theta):
         points = np.insert(self.forces, 1, theta, axis=1)
         border = np.insert(gaussian(points, self.sites, self.roughness), len(self.sites), 1, axis=1)
-        left = gaussian(points, points, self.roughness) - border @ linalg.lu_solve(self.system, border.T)
+        left = gaussian(points, points, self.roughness) - border @ linalg.lu_solve(
+            self.system, border.T
+        )
         return (border @ self.dual).ravel("F"), np.kron(self.sigma, left + 1e-9 * np.eye(11))
 
     def errors(self, hyperparameters):
@@ -83,7 +97,9 @@ class Loop:
 
         def loss(hyperparameters):
             factor = linalg.cho_factor(self.average_covariance + self.errors(hyperparameters))
-            return np.log(factor[0].diagonal()).sum() + misfit @ linalg.cho_solve(factor, misfit) / 2
+            return (
+                np.log(factor[0].diagonal()).sum() + misfit @ linalg.cho_solve(factor, misfit) / 2
+            )
 
         start = np.r_[np.log([0.1, 0.1]), 0, np.log(2), self.log_noise]
         limits = [(-9, 2.5), (-9, 2.5), (-4, 4), (-4, 6), (-9, 1), (-9, 1)]
@@ -96,7 +112,10 @@ class Loop:
         return mean, np.average((self.grid - mean) ** 2, weights=weights)
 
     def posterior_sd(self, measured):
-        return 150 * self.modules_2_and_3(((measured - self.centre) / self.spread).ravel("F"))[1] ** 0.5
+        return (
+            150
+            * self.modules_2_and_3(((measured - self.centre) / self.spread).ravel("F"))[1] ** 0.5
+        )
 
     def run(self, replicates, seed=0):
         """Each replicate's posterior variance in GPa², and the seconds that they all took."""
@@ -104,6 +123,8 @@ class Loop:
         stated = np.r_[np.log(VARIANCE**0.5 / self.spread), 0, np.log(ROUGHNESS), self.log_noise]
         for _ in range(replicates):
             mean, covariance = self.emulate(rng.random())
-            y = mean + np.linalg.cholesky(covariance + self.errors(stated)) @ rng.standard_normal(22)
+            y = mean + np.linalg.cholesky(covariance + self.errors(stated)) @ rng.standard_normal(
+                22
+            )
             variances.append(150**2 * self.modules_2_and_3(y)[1])
         return torch.tensor(variances), time.perf_counter() - began

@@ -37,7 +37,11 @@ def named(numbers):
 
 def measurements(options):
     """The outside beam experiments if there are any, and otherwise our own noise on the real beam."""
-    return BEAM.measure() if options.data is None else pd.read_csv(options.data / "beam/experiments.csv")
+    return (
+        BEAM.measure()
+        if options.data is None
+        else pd.read_csv(options.data / "beam/experiments.csv")
+    )
 
 
 def posterior(numbers, options):
@@ -79,7 +83,11 @@ def table_2(options):
         for ax, name in zip(row, ANALYSES[1:], strict=True):
             ax.plot(table["posterior sd"], table[name], "o")
             agreement = table[name].corr(table["posterior sd"], "spearman")
-            ax.set(xlabel="posterior sd (GPa)", ylabel=name, title=f"{source}: Spearman {agreement:.2f}")
+            ax.set(
+                xlabel="posterior sd (GPa)",
+                ylabel=name,
+                title=f"{source}: Spearman {agreement:.2f}",
+            )
     save(figure, options, 9)
 
 
@@ -99,7 +107,9 @@ def figures(options):
     forecast = gc.preposterior(model, BEAM.plan, pair, method="modular", replicates=1600)
     figure, ax = plt.subplots(figsize=(5.5, 3.5), layout="constrained")
     ax.hist(forecast.variances[:, 0].numpy(), 50, color="lightsteelblue")
-    ax.axvline(float(forecast.covariance), color="C0", label=f"mean, {float(forecast.covariance):.0f}")
+    ax.axvline(
+        float(forecast.covariance), color="C0", label=f"mean, {float(forecast.covariance):.0f}"
+    )
     ax.axvline(2.0054, color="C3", label="the paper's mean, 2.0054")
     ax.set(xlabel="posterior variance for y4, y5 (GPa²)", ylabel="replicates")
     ax.legend()
@@ -108,10 +118,12 @@ def figures(options):
     fixed = {"method": "modular", "replicates": 100}
     curves = {
         "mean posterior variance (GPa²)": [
-            float(gc.preposterior(model, BEAM.plan, pair, theta=[t], **fixed).covariance) for t in LEVELS
+            float(gc.preposterior(model, BEAM.plan, pair, theta=[t], **fixed).covariance)
+            for t in LEVELS
         ],
         "curvature of Eq. 12 (GPa⁻²)": [
-            float(gc.fisher_information(model, BEAM.plan, pair, kind="observed", theta=[t])) for t in LEVELS
+            float(gc.fisher_information(model, BEAM.plan, pair, kind="observed", theta=[t]))
+            for t in LEVELS
         ],
     }
     agreement = pd.DataFrame(curves).corr("spearman").iloc[0, 1]

@@ -38,9 +38,13 @@ def one_realisation(method, seed, *factors):
     predictor, emulator = posterior.predictor(200), posterior.model.emulator
     for name in ("from posterior", "from true θ"):
         mean = predictor.components(problem.grid[:, None], [0], "reality")[0].mean(0)[:, 0]
-        row[name] = float((emulator.centre + emulator.scale * mean - problem.reality).square().mean().sqrt())
+        row[name] = float(
+            (emulator.centre + emulator.scale * mean - problem.reality).square().mean().sqrt()
+        )
         predictor.draws["theta"].fill_(problem.truth)
-    return [row | {"density": np.histogram(posterior.samples, EDGES, density=True)[0].round(3).tolist()}]
+    return [
+        row | {"density": np.histogram(posterior.samples, EDGES, density=True)[0].round(3).tolist()}
+    ]
 
 
 def summarised(found, by):
@@ -55,7 +59,10 @@ def summarised(found, by):
 
 
 def run(method, cells, count, options):
-    began, keys = time.perf_counter(), [(method, seed, *cell) for seed in range(count) for cell in cells]
+    began, keys = (
+        time.perf_counter(),
+        [(method, seed, *cell) for seed in range(count) for cell in cells],
+    )
     found = resumable(one_realisation, keys, options, f"suite_{method}")
     print(
         f"{len(keys)} realisations: {(time.perf_counter() - began) / 60:.1f} minutes in this run on "
@@ -94,7 +101,9 @@ def draw_example(number, factors, found, options):
         curves.set_title(f"{angle:.0f}°")
         posterior.plot(single)
         own = found[(found[FACTORS] == cell).all(axis=1)]
-        many.plot((EDGES[1:] + EDGES[:-1]) / 2, np.array(list(own["density"][:20])).T, linewidth=0.8)
+        many.plot(
+            (EDGES[1:] + EDGES[:-1]) / 2, np.array(list(own["density"][:20])).T, linewidth=0.8
+        )
         for ax in (single, many):
             ax.axvline(problem.truth, color="black", linestyle="--")
             ax.set(xlim=(0, 1), xlabel="theta")
@@ -102,7 +111,9 @@ def draw_example(number, factors, found, options):
         prediction.axline((0.2, 0.2), slope=1, color="grey")
         prediction.set(xlabel="error in reality, from the true θ", ylabel="from the posterior")
     axes[2, 0].set_ylabel("posteriors of 20 realisations")
-    figure.suptitle(f"Example {number}: β = {factors[0]}, interaction {factors[1]}, regression {factors[2]}")
+    figure.suptitle(
+        f"Example {number}: β = {factors[0]}, interaction {factors[1]}, regression {factors[2]}"
+    )
     figure.savefig(options.out / f"suite_example_{number}.png", dpi=80)
 
 
@@ -123,7 +134,9 @@ def one_check(seed, *factors):
 def checks(options):
     """Each realisation has a seed of its own, so that they are independent."""
     cells = suite_cells() * options.checked
-    found = resumable(one_check, [(HELD_OUT + i, *c) for i, c in enumerate(cells)], options, "suite_checks")
+    found = resumable(
+        one_check, [(HELD_OUT + i, *c) for i, c in enumerate(cells)], options, "suite_checks"
+    )
     near = found["error"].abs() <= 0.1
     kinds = {
         "interval misses θ": ~found["covered"],
@@ -132,7 +145,11 @@ def checks(options):
     }
     rows = {name: (int(rows.sum()), found["flagged"][rows].mean()) for name, rows in kinds.items()}
     show(pd.DataFrame(rows, ["count", "flagged"]).T)
-    show(found.assign(near=near).groupby("flagged").agg(count=("near", "size"), near=("near", "mean"), covered=("covered", "mean")))
+    show(
+        found.assign(near=near)
+        .groupby("flagged")
+        .agg(count=("near", "size"), near=("near", "mean"), covered=("covered", "mean"))
+    )
     show(found[~found["covered"]].groupby("angle")["flagged"].agg(["size", "mean"]))
 
 

@@ -38,7 +38,9 @@ def beam(options):
         }
     show(pd.DataFrame.from_dict(rows, orient="index"), 4)
     table = ranking.to_frame()
-    print(f"Spearman, screen against forecast: {stats.spearmanr(table['screen'], table['criterion']).statistic:.3f}")
+    print(
+        f"Spearman, screen against forecast: {stats.spearmanr(table['screen'], table['criterion']).statistic:.3f}"
+    )
 
 
 def planning_problem(seed, m, folded=0.0):
@@ -51,8 +53,12 @@ def planning_problem(seed, m, folded=0.0):
             problem.shapes[j], problem.folded[j] = problem.shapes[j - 1], problem.folded[j - 1]
     emulator = problem.exact_emulator()
     sd, correlation = emulator.scale * 0.1 * 4 ** problem.uniform(m), 0.5 * (seed % 3 == 0)
-    discrepancy = gc.Discrepancy(sd=sd, correlation=correlation, lengthscale=0.3 + float(problem.uniform()))
-    model = gc.CalibrationModel(emulator, discrepancy=discrepancy, noise_sd=0.2 * sd + 0.05 * emulator.scale)
+    discrepancy = gc.Discrepancy(
+        sd=sd, correlation=correlation, lengthscale=0.3 + float(problem.uniform())
+    )
+    model = gc.CalibrationModel(
+        emulator, discrepancy=discrepancy, noise_sd=0.2 * sd + 0.05 * emulator.scale
+    )
     return model, problem.plan[:4]
 
 
@@ -60,7 +66,9 @@ def one_search(seed):
     model, x = planning_problem(seed, 16)
     experiment, size = Experiment(model, x), 2 + seed % 4
     costs = (1 + 2 * np.random.default_rng(seed).random(16)).tolist()
-    options = Options(model.responses, None, costs, 7) if size == 5 else Options(model.responses, size)
+    options = (
+        Options(model.responses, None, costs, 7) if size == 5 else Options(model.responses, size)
+    )
     screen = screen_search(experiment, Criterion(experiment, "trace"), options, seed)[0]
     # The default effort would enumerate these, so the search gets what a large problem leaves it.
     everything, search = Search(options, screen.local, 10**6), Search(options, screen.local, 50)
@@ -73,33 +81,62 @@ def one_search(seed):
 def search(options):
     """Greedy and exchange search against enumeration, on the screen's score."""
     found = resumable(one_search, [(seed,) for seed in range(100)], options, "search")
-    cases = {"all": found, "best holds neither best single": found[found["hidden"]], "near-duplicates": found[found["duplicates"]]}
-    show(pd.DataFrame({name: (len(c), (c["loss"] <= 0.02).sum(), c["loss"].max()) for name, c in cases.items()}, ["problems", "within 2%", "worst loss"]).T)
+    cases = {
+        "all": found,
+        "best holds neither best single": found[found["hidden"]],
+        "near-duplicates": found[found["duplicates"]],
+    }
+    show(
+        pd.DataFrame(
+            {
+                name: (len(c), (c["loss"] <= 0.02).sum(), c["loss"].max())
+                for name, c in cases.items()
+            },
+            ["problems", "within 2%", "worst loss"],
+        ).T
+    )
 
 
 def one_shortlist(seed):
     folded = 0.6 * (seed % 4 >= 2)
     model, x = planning_problem(1000 + seed, 9, folded)
     experiment = Experiment(model, x)
-    passed = shortlisted(experiment, Criterion(experiment, "trace"), Options(model.responses, 2), 10, 0)[0]
+    passed = shortlisted(
+        experiment, Criterion(experiment, "trace"), Options(model.responses, 2), 10, 0
+    )[0]
     passed = {tuple(model.responses[j] for j in subset) for subset in passed}
     truth = gc.select_responses(model, x, size=2, shortlist=36, seed=1, progress=False).to_frame()
     value = dict(zip(truth["responses"], truth["criterion"], strict=True))
     chosen = gc.select_responses(model, x, size=2, progress=False).best
-    return [{"bimodal": bool(folded), "held": truth["responses"].iloc[0] in passed, "close": value[chosen] <= 1.02 * min(value.values())}]
+    return [
+        {
+            "bimodal": bool(folded),
+            "held": truth["responses"].iloc[0] in passed,
+            "close": value[chosen] <= 1.02 * min(value.values()),
+        }
+    ]
 
 
 def shortlist(options):
     """The default shortlist, 10 of 36 pairs, against forecasts of every pair on other random numbers."""
     found = resumable(one_shortlist, [(seed,) for seed in range(100)], options, "shortlist")
-    show(found.groupby("bimodal").agg(problems=("held", "size"), holds_best=("held", "sum"), choice_within_2pc=("close", "sum")))
+    show(
+        found.groupby("bimodal").agg(
+            problems=("held", "size"),
+            holds_best=("held", "sum"),
+            choice_within_2pc=("close", "sum"),
+        )
+    )
 
 
 def one_closed_loop(seed, truths):
     problem = Problem(2000 + seed, d=1, r=1 + seed % 2, m=6)
     emulator = gc.fit_emulator(*problem.runs(), progress=False)
     model = gc.CalibrationModel(emulator, noise_sd=problem.noise_sd)
-    even, pairs = torch.linspace(0, 1, 4).double()[:, None], list(itertools.combinations(model.responses, 2))
+    even, pairs = (
+        torch.linspace(0, 1, 4).double()[:, None],
+        list(itertools.combinations(model.responses, 2)),
+    )
     few = {"replicates": 100, "progress": False}
     ours = gc.select_responses(model, even, size=2, shortlist=4, **few).best
     naive = gc.ResponseSubsetAcquisition(model.replace(discrepancy=None), even, method="screen")
@@ -119,13 +156,17 @@ def one_closed_loop(seed, truths):
             problem.generator.set_state(state)
             y = pd.DataFrame(measure(x).numpy(), columns=model.responses)[list(pair)]
             mean = gc.calibrate(model, x, y, ess=200, progress=False).mean
-            rows.append({"plan": name, "truth": truth, "squared": float((mean - theta).square().mean())})
+            rows.append(
+                {"plan": name, "truth": truth, "squared": float((mean - theta).square().mean())}
+            )
     return rows
 
 
 def closed_loop(options):
     """Plan, run the true simulator with a discrepancy that is no GP draw, and calibrate."""
-    found = resumable(one_closed_loop, [(s, 8) for s in range(options.loops)], options, "closed_loop")
+    found = resumable(
+        one_closed_loop, [(s, 8) for s in range(options.loops)], options, "closed_loop"
+    )
     squared = found.pivot_table("squared", "key", "plan")
     gaps = squared.sub(squared["ours"], axis=0)
     rmse = squared.mean() ** 0.5
@@ -145,12 +186,21 @@ def real_data(options):
         ranking = gc.select_responses(model, measured["x"], size=size, parameters=parameters)
         chosen = time.perf_counter()
         posterior = gc.calibrate(model, **(measured | {"y": measured["y"][list(ranking.best)]}))
-        print(f"{name}: fit and choice {chosen - began:.0f} s, calibration {time.perf_counter() - chosen:.0f} s")
+        print(
+            f"{name}: fit and choice {chosen - began:.0f} s, calibration {time.perf_counter() - chosen:.0f} s"
+        )
         print(ranking)
         forecast = ranking.forecasts[ranking.best].to_frame()[["prior_sd", "sd", "sd_stderr"]]
-        show(pd.concat({"forecast": forecast, "posterior": posterior.summary()[["mean", "sd", "ess"]]}, axis=1))
+        show(
+            pd.concat(
+                {"forecast": forecast, "posterior": posterior.summary()[["mean", "sd", "ess"]]},
+                axis=1,
+            )
+        )
 
 
 if __name__ == "__main__":
     parts = beam, search, shortlist, closed_loop, real_data
-    command_line(__doc__, {part.__name__: part for part in parts}, loops=(40, "problems in `closed_loop`"))
+    command_line(
+        __doc__, {part.__name__: part for part in parts}, loops=(40, "problems in `closed_loop`")
+    )

@@ -56,7 +56,7 @@ class Coordinates(NamedTuple):
 
     def encode(self, values: Tensor) -> Tensor:
         if self.base is None:
-            return self.inner.inv(values).clamp(-8, 8)
+            return self.inner.inv(values)
         shaped = values.reshape(*values.shape[:-1], *self.base.event_shape)
         return self.inner.inv(self.outer.inv(shaped)).reshape(*values.shape[:-1], -1)
 
@@ -135,4 +135,4 @@ class _Probit(transforms.Transform):
         return torch.special.ndtr(z)
 
     def _inverse(self, probability: Tensor) -> Tensor:
-        return torch.special.ndtri(probability)
+        return torch.special.ndtri(probability.clamp(1e-15, 1 - 1e-15))

@@ -41,6 +41,11 @@ class Layout(NamedTuple):
     cells: Cells
     valid: Tensor | None = None  # false for padding
 
+    @property
+    def values(self) -> int:
+        """How many the blocks' matrices hold."""
+        return self.entries.numel() * self.entries.shape[-1]
+
     def arrange(self, values: Tensor) -> Tensor:
         """From `... x N` to `... x blocks x side`."""
         return self.masked(take(values, self.entries))
@@ -133,9 +138,21 @@ class Likelihood:
     @cached_property
     def cost(self) -> int:
         """Roughly how many numbers one evaluation handles."""
-        blocks, side = self.layout.entries.shape
         emulation = self.model.emulator.cost(self.design.x.shape[-2], self.responses)
-        return blocks * side**2 + emulation // 2 + len(self.model.responses)
+        return self.layout.values + emulation // 2 + len(self.model.responses)
+
+    @cached_property
+    def work(self) -> float:
+        """A rough measure of one evaluation's time, which unlike a clock is reproducible."""
+        side = self.layout.entries.shape[-1]
+        emulation = self.model.emulator.work(self.design.x.shape[-2], self.responses)
+        return 200 + self.layout.values * (1 + side / 200) + emulation
+
+    def by_block(self, values: Tensor) -> Tensor:
+        """From `... x k`, one for each response, to `... x blocks x width`, padded with zeros."""
+        width = max(map(len, self.bins))
+        index = self.index.new_tensor([own + [-1] * (width - len(own)) for own in self.bins])
+        return values[..., index] * (index >= 0)
 
     def chunk(self, extra: int = 0) -> int:
         """How many values of θ to evaluate at once, with `extra` more numbers held for each."""
@@ -192,8 +209,9 @@ class Likelihood:
         noise = take(noise, layout.entries)
         noise = noise if layout.valid is None else torch.where(layout.valid, noise, 1.0)
         smooth = self.discrepancy_covariance(errors, layout.cells, layout.cells)
-        if smooth.shape[:-1].numel() < noise.numel() or noise.dim() >= smooth.dim():
-            smooth = smooth + torch.zeros_like(noise).unsqueeze(-1)
+        # Only a matrix with the whole batch can take the noise in place.
+        whole = torch.broadcast_tensors(smooth, noise.unsqueeze(-1))[0]
+        smooth = smooth if whole.shape == smooth.shape else whole.clone()
         covariance = layout.masked_matrix(smooth)
         covariance.diagonal(dim1=-2, dim2=-1).add_(noise)
         return covariance
@@ -206,8 +224,8 @@ class Likelihood:
         return mean, cholesky(covariance + self.error_covariance(errors, layout))
 
     def replicate_terms(self, errors: Errors) -> tuple[Tensor, Tensor]:
-        """The scatter of replicates adds `squares[..., index]` · slope + level to the logarithm."""
-        level = -0.5 * (self.spare * (errors.noise.log() + LOG_TWO_PI)).sum(-1)
+        """Each response's sum of squares adds itself times slope, plus level, to the logarithm."""
+        level = -0.5 * self.spare * (errors.noise.log() + LOG_TWO_PI)
         return -0.5 / errors.noise, level
 
     def score(self, data: Measurements, emulated: tuple[Tensor, Tensor], errors: Errors) -> Tensor:
@@ -218,7 +236,7 @@ class Likelihood:
         padding = self.layout.entries.numel() - len(self.local)
         if self.replicated:
             slope, level = self.replicate_terms(errors)
-            total = total + (take(data.squares, self.index) * slope).sum(-1) + level
+            total = total + (take(data.squares, self.index) * slope + level).sum(-1)
         return total + padding / 2 * LOG_TWO_PI if padding else total
 
     def log_prob(

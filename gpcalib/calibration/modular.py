@@ -19,8 +19,8 @@ _MAX_RESPONSES = 30
 class Module2:
     """Kennedy and O'Hagan's likelihood: mean E_θ[m], covariance E_θ[C] + Σ_δ⊗R_δ + Λ⊗I.
 
-    The search is over log sds, correlations, log ω and log noise sds, on standardised responses,
-    from one start that depends on no data. The likelihood must be `coupled`.
+    The search is over log sds, correlations, log ω and log noise sds, on standardised responses.
+    The likelihood must be `coupled`.
     """
 
     def __init__(self, likelihood: Likelihood) -> None:
@@ -45,6 +45,12 @@ class Module2:
         self.start[-k:] = (
             model.priors["noise_sd"].typical[likelihood.index] / likelihood.scale
         ).log()
+        if smooth:
+            # A response that is only predicted has no gradient, and keeps its stated sd.
+            stated = model.priors["discrepancy_sd"].typical[likelihood.index] / likelihood.scale
+            unmeasured = torch.bincount(likelihood.local, minlength=k) == 0
+            for ends in (self.start, self.lower, self.upper):
+                ends[:k][unmeasured] = stated[unmeasured].clamp_min(1e-9).log()
         self.lower[-k:] = torch.minimum(self.lower[-k:], self.start[-k:])
         self.upper[-k:] = torch.maximum(self.upper[-k:], self.start[-k:] + 2)
 
@@ -63,8 +69,10 @@ class Module2:
         return Errors((2 * log_noise).exp(), root @ root.mT, (2 * log_roughness.exp()).rsqrt())
 
     def fit(self, data: Measurements) -> Tensor:
-        """The estimates for a batch of data sets."""
+        """The estimates for a batch of data sets, each from the central start."""
+        return self._descend(data, self.start.repeat(len(data.means), 1))[0]
 
+    def _descend(self, data: Measurements, start: Tensor) -> tuple[Tensor, Tensor]:
         def objective(raw: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
             own = data._replace(means=data.means[rows], squares=data.squares[rows])
             with torch.enable_grad():
@@ -78,12 +86,15 @@ class Module2:
             losses, gradients = zip(*map(objective, raw.split(size), rows.split(size)), strict=True)
             return torch.cat(losses), torch.cat(gradients)
 
-        start = self.start.repeat(len(data.means), 1)
-        return minimise(in_chunks, start, self.lower, self.upper, tolerance=1e-3)[0]
+        return minimise(in_chunks, start, self.lower, self.upper, tolerance=2e-3)[:2]
 
     def estimate(self, data: Measurements) -> Values:
-        """One data set's estimates in the user's units; unmeasured responses keep typical values."""
-        raw = self.fit(data._replace(means=data.means[None], squares=data.squares[None]))
+        """One data set's best of nine starts, in the user's units. Unmeasured ones are typical."""
+        shifts = self.start.new_tensor([[a, 0, b, 0] for a in (0, -2, 2) for b in (0, -2, 2)])
+        starts = self.start + shifts.repeat_interleave(self.below.new_tensor(self.sizes), -1)
+        copies = data._replace(means=data.means.expand(9, -1), squares=data.squares.expand(9, -1))
+        found, loss = self._descend(copies, starts)
+        raw = found[loss.argmin(), None]
         model, index, scale = self.likelihood.model, self.likelihood.index, self.likelihood.scale
         errors = self.errors(raw)
         values = {name: p.typical.clone() for name, p in model.priors.items() if name != "theta"}

@@ -82,6 +82,10 @@ class Emulator(GaussianModel):
         """Roughly how many values `moments` holds for each θ, which sets the size of a chunk."""
         return settings * (len(responses) + self.bounds.shape[-1])
 
+    def work(self, settings: int, responses: Sequence[int]) -> float:
+        """Roughly the time of `moments` for each θ, in that of handling one matrix entry."""
+        return self.cost(settings, responses)
+
     def noise_variance(self) -> Tensor:
         return torch.zeros_like(self.scale)
 

@@ -63,9 +63,12 @@ class FittedEmulator(Emulator, GP):
             means.append(mean.mT)
             spatials.append(spatial)
             before = after
+        batch = max((row.shape[:-2] for row in rows), key=len)  # sampled groups have one
         return Moments(
             torch.cat(means, -2)[..., position, :],
-            torch.cat(rows, -2)[..., position, :][..., position],
+            torch.cat([row.expand(*batch, -1, -1) for row in rows], -2)[..., position, :][
+                ..., position
+            ],
             torch.stack(spatials, -3),
             torch.tensor(group, device=x.device) if len(fits) > 1 else None,
         )
@@ -79,6 +82,14 @@ class FittedEmulator(Emulator, GP):
 
         fits = self._needed(responses)[0]
         return max(map(held, fits)) + len(fits) * settings**2
+
+    def work(self, settings: int, responses: Sequence[int]) -> float:
+        def each(fit: Group) -> float:
+            runs = len(fit.process.runs.theta)
+            solved = runs * (1 if fit.process.runs.crossed else settings)
+            return settings**2 + 2 * runs + solved * (1 + runs / 100)
+
+        return sum(map(each, self._needed(responses)[0]))
 
     def noise_variance(self) -> Tensor:
         variance = torch.zeros_like(self.scale)

@@ -5,13 +5,13 @@ from torch import Tensor
 
 from gpcalib.numerics.gaussian import LOG2_E, LOG_TWO_PI, half_log_det, whiten
 
-__all__ = ["QuadraticFeatures", "WeightedSums"]
+__all__ = ["QuadraticFeatures", "WeightedSums", "log_sum_exp"]
 
 
 class QuadraticFeatures:
     """Writes log N(y; μ, LLᵀ) as features(y) · coefficients(μ, L), so all pairs take one product.
 
-    Vectors are `count x blocks x side`, with independent blocks. The features are taken after
+    Vectors are `... x blocks x side`, with independent blocks. The features are taken after
     whitening by `centre` and `factor`, which should describe all the y; that limits cancellation.
     """
 
@@ -27,20 +27,30 @@ class QuadraticFeatures:
     def features(self, y: Tensor) -> Tensor:
         white = self.white(y)
         products = white[..., self.rows] * white[..., self.columns] * self.multiplicity
-        return torch.cat([products.flatten(1), white.flatten(1), torch.ones_like(y[:, 0, :1])], -1)
+        return torch.cat([products, white, torch.ones_like(y[..., :1])], -1)
 
     def coefficients(self, mean: Tensor, factor: Tensor) -> tuple[Tensor, Tensor]:
-        """The coefficients, and the size of the terms that cancel in each node's log density."""
-        count, blocks, side = mean.shape
+        """Each block's coefficients, and the size of the terms that cancel in a log density."""
+        side = mean.shape[-1]
         mapping = torch.linalg.solve_triangular(factor, self.factor, upper=False)
         offset = whiten(factor, (mean - self.centre).unsqueeze(-1))
-        precision = mapping.mT @ mapping
-        upper = (self.rows * side + self.columns).expand(count, blocks, -1)
-        products = precision.flatten(-2).expand(count, -1, -1).gather(-1, upper)
-        linear = (mapping * offset).sum(-2)
+        precision, linear = mapping.mT @ mapping, (mapping * offset).sum(-2)
+        upper = (self.rows * side + self.columns).expand(*precision.shape[:-2], -1)
+        products = precision.flatten(-2).gather(-1, upper).expand(*linear.shape[:-1], -1)
         level = -0.5 * (offset.square().sum((-2, -1)) + side * LOG_TWO_PI) - half_log_det(factor)
         size = precision.diagonal(dim1=-2, dim2=-1).sum((-2, -1))
-        return torch.cat([products.flatten(1), linear.flatten(1), level.sum(-1, True)], -1), size
+        return torch.cat([products, linear, level.unsqueeze(-1)], -1), size
+
+
+def _exp_(exponent: Tensor) -> Tensor:
+    """In place. The bound avoids subnormal numbers, which are slow."""
+    return exponent.clamp_min_(-40).mul_(LOG2_E).exp2_()
+
+
+def log_sum_exp(values: Tensor, dim: int) -> Tensor:
+    """Overwrites `values`, and takes under half the time of `torch.logsumexp`."""
+    top = values.amax(dim, keepdim=True)
+    return _exp_(values.sub_(top)).sum(dim).log_().add_(top.squeeze(dim))
 
 
 class WeightedSums:
@@ -55,8 +65,7 @@ class WeightedSums:
         """Turns `len(rows) x nodes` log weights into weights, in place, on the sums' scale."""
         top = torch.maximum(self.top[rows], log_weight.amax(-1))
         shrink = (self.top[rows] - top).exp()
-        # The bound avoids subnormal numbers, which are slow.
-        weight = log_weight.sub_(top[:, None].to(log_weight)).clamp_min_(-40).mul_(LOG2_E).exp2_()
+        weight = _exp_(log_weight.sub_(top[:, None].to(log_weight)))
         self.sums[rows] *= shrink[:, None, None]
         squares = torch.linalg.vector_norm(weight, dim=-1).square()
         self.squares[rows] = self.squares[rows] * shrink.square() + squares

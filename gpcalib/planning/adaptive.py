@@ -13,7 +13,7 @@ from gpcalib.numerics.tempering import temper
 from gpcalib.planning.outcomes import Outcomes
 from gpcalib.planning.problem import Problem
 
-__all__ = ["solve_by_tempering", "tempering_cost"]
+__all__ = ["solve_by_tempering", "tempering_work"]
 
 _PARTICLES_AT_ONCE = 2**13
 _MOST_PARTICLES = 4000
@@ -24,16 +24,21 @@ def _particles(dimension: int) -> int:
     return max(32, 8 * dimension)
 
 
-def tempering_cost(dimension: int) -> float:
-    """Roughly how many likelihoods a replicate takes."""
-    return _particles(dimension) * (20 + 8 * dimension)
+def tempering_work(problem: Problem) -> float:
+    """Roughly what one replicate takes, in the units of `Likelihood.work`."""
+    dimension = problem.proposal.unknowns.size
+    return _particles(dimension) * (20 + 8 * dimension) * problem.likelihood.work
 
 
 def solve_by_tempering(problem: Problem, seed: int) -> Outcomes:
     """Every replicate starts cold, from the proposal."""
     particles = _particles(problem.proposal.unknowns.size)
     everyone = torch.arange(len(problem.truth), device=problem.truth.device)
-    count = max(min(2, len(everyone)), -(-2 * len(everyone) * particles // _PARTICLES_AT_ONCE))
+    # Two batches can use two cores, but small ones are all overhead.
+    total = 2 * len(everyone) * particles
+    count = min(
+        len(everyone), max(1 + (total > _PARTICLES_AT_ONCE / 2), -(-total // _PARTICLES_AT_ONCE))
+    )
     tasks = [
         partial(_temper_batch, problem.rows(rows), particles, substream(seed, number))
         for number, rows in enumerate(everyone.tensor_split(count))
@@ -69,7 +74,7 @@ def _two_populations(problem: Problem, particles: int, seed: int) -> tuple[Outco
         return log_base, excess + problem.log_likelihood(values, rows // 2)
 
     stream = Stream(seed, problem.truth.device)
-    start = proposal.draw(2 * count * particles, seed)
+    start = proposal.feasible_draws(2 * count * particles, seed)
     # Shuffled, since blocks of one Sobol sequence would not be independent.
     start = start[stream.uniform(len(start)).argsort()].view(2 * count, particles, -1)
     values = proposal.unknowns.decode(temper(bridge, start, stream).view(count, 2 * particles, -1))[
@@ -79,7 +84,7 @@ def _two_populations(problem: Problem, particles: int, seed: int) -> tuple[Outco
     # A random place within the gap makes the rank exactly uniform, however few the particles.
     rank = ((offset < 0).sum(1) + stream.uniform(*problem.truth.shape)) / (2 * particles + 1)
     covariance, between = _pooled(offset)
-    outcomes = Outcomes.of(covariance, offset.mean(1), rank)
+    outcomes = Outcomes.of(covariance, offset.mean(1), rank, count * tempering_work(problem))
     if problem.targets is not None:
         mean, variance = problem.predictions(values, torch.arange(count)).unbind(-1)
         spread = _pooled(mean)[0].diagonal(dim1=-2, dim2=-1)

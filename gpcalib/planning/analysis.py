@@ -10,7 +10,7 @@ from gpcalib.calibration.priors import Unknowns, Values
 from gpcalib.numerics.gaussian import log_density
 from gpcalib.numerics.quadrature import integrate
 from gpcalib.numerics.random import substream
-from gpcalib.planning.adaptive import solve_by_tempering, tempering_cost
+from gpcalib.planning.adaptive import solve_by_tempering, tempering_work
 from gpcalib.planning.criteria import Criterion
 from gpcalib.planning.experiment import Experiment, Proposal, simulate
 from gpcalib.planning.outcomes import Outcomes
@@ -35,7 +35,7 @@ def analyse(
     likelihood = targets.likelihood if targets else Likelihood(model, design, coupled=modular)
     likelihood.check_size()
     replicates = simulate(experiment, likelihood, truth, substream(seed, 0))
-    unknowns = model.unknowns(design.responses, design.noisy)
+    unknowns = model.unknowns(likelihood.responses, design.noisy)
     unknowns = Unknowns({"theta": model.priors["theta"]}) if modular else unknowns
     proposal = Proposal(experiment, unknowns)
     scaled = experiment.scaled(truth["theta"])
@@ -49,7 +49,7 @@ def analyse(
         return solve_by_tempering(problem, substream(seed, 1))
 
     shared = SharedNodes(problem, replicates)
-    outcomes, left = shared.solve(substream(seed, 1), rival_cost=tempering_cost(unknowns.size))
+    outcomes, left = shared.solve(substream(seed, 1), rival_work=tempering_work(problem))
     if len(left):
         outcomes.overwrite(left, solve_by_tempering(problem.rows(left), substream(seed, 2)))
     return outcomes
@@ -94,4 +94,6 @@ def _by_quadrature(problem: Problem) -> Outcomes:
     variance = expected((offset - error[panels.problem].unsqueeze(1)).square())
     low, high = scaled(panels.lows), scaled(panels.lows + panels.widths)
     share = (truth - torch.minimum(low, high)) / (high - low).abs().clamp_min(1e-300)
-    return Outcomes.of(variance.unsqueeze(-1), error, expected(share.clamp(0, 1)))
+    return Outcomes.of(
+        variance.unsqueeze(-1), error, expected(share.clamp(0, 1)), 100 * count * likelihood.work
+    )

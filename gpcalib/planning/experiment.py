@@ -105,6 +105,7 @@ class Proposal:
 
     def __init__(self, knowledge: Knowledge, unknowns: Unknowns) -> None:
         self.unknowns, self.device, self.mixture = unknowns, knowledge.model.device, None
+        self.model = knowledge.model
         if knowledge.posterior is not None:
             self.mixture = fit_mixture(unknowns.encode(knowledge.posterior.thinned(4096)))
 
@@ -119,18 +120,13 @@ class Proposal:
         scores = sobol_normal(count, self.unknowns.size, seed, skip).to(self.device)
         return self.unknowns.draw(scores, substream(seed, skip))
 
-    def nodes(self, count: int, seed: int, skip: int) -> tuple[Tensor, Tensor]:
-        """Coordinates to share among replicates, and their log importance weights for the prior.
-
-        Hyperparameters are spread a little wider than their prior, for the replicates in its tails.
-        """
-        z = self.draw(count, seed, skip)
-        _, log_density, excess = self.decode(z)
-        first = self.unknowns.sizes[0]
-        if not self.even or first == self.unknowns.size:
-            return z, excess
-        z[:, first:] *= 1 + 0.5 / (self.unknowns.size - first) ** 0.5
-        return z, self.unknowns.decode(z)[1] - log_density
+    def feasible_draws(self, count: int, seed: int) -> Tensor:
+        """Draws that meet the model's constraint, so that a small population cannot start empty."""
+        kept, drawn = [], 0
+        while sum(map(len, kept)) < count:
+            z, drawn = self.draw(count, seed, drawn), drawn + count
+            kept.append(z[self.model.feasible(self.unknowns.decode(z)[0]["theta"])])
+        return torch.cat(kept)[:count]
 
     def decode(self, z: Tensor) -> tuple[Values, Tensor, Tensor]:
         """The values, the proposal's log density, and the prior's excess over it."""

@@ -16,13 +16,14 @@ class Outcomes(NamedTuple):
     error: Tensor  # posterior mean less the truth
     rank: Tensor  # posterior probability below the truth
     prediction: Tensor  # the variance of the criterion's predictions, if it has any
-    shared_error: Tensor  # variance of the part of `covariance`'s error that its batch shares,
-    # times the batch's size
+    shared_error: Tensor  # the batch's size times the variance of the error that it shares
+    work: Tensor  # in the units of `Likelihood.work`
 
     @classmethod
-    def of(cls, covariance: Tensor, error: Tensor, rank: Tensor) -> "Outcomes":
+    def of(cls, covariance: Tensor, error: Tensor, rank: Tensor, work: float) -> "Outcomes":
+        zeros = error.new_zeros(len(error))
         return cls(
-            covariance, error, rank, error.new_zeros(len(error)), torch.zeros_like(covariance)
+            covariance, error, rank, zeros, torch.zeros_like(covariance), zeros + work / len(error)
         )
 
     @classmethod
@@ -30,6 +31,7 @@ class Outcomes(NamedTuple):
         return cls(*map(torch.cat, zip(*parts, strict=True)))
 
     def overwrite(self, rows: Tensor, other: "Outcomes") -> None:
+        other = other._replace(work=other.work + self.work[rows])
         for mine, theirs in zip(self, other, strict=True):
             mine[rows] = theirs
 

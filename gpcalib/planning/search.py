@@ -1,5 +1,6 @@
 """Finding the best subsets under a cheap score, when there may be too many to list."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 
@@ -60,7 +61,7 @@ class Search:
             # Responses that are useless alone can be the best pair, and pairs are cheap to score.
             first = len(ordered[0]) == len(options.required) + 1
             beam = ordered[: 4 * width if first else width]
-            if options.priced and options.budget < float("inf"):
+            if options.priced and (options.size is None or options.budget < math.inf):
                 front = self.front(ordered)
                 beam += front[:: max(1, len(front) // width)]
 
@@ -77,7 +78,9 @@ class Search:
         for _ in range(_MAX_EXCHANGES):
             ordered = self._best(s for s in self.scores if len(s) == (options.size or len(s)))
             width = max(1, self.effort // (4 * len(ordered[0]) * len(options.optional)))
-            leaders = set(ordered[:width]) - tried
+            # Under a budget, a subset with money left may lead once it has spent it.
+            thrifty = [] if options.size else self.front(ordered)[-4 * width - 4 :]
+            leaders = {*ordered[:width], *thrifty} - tried
             if not leaders:
                 return
             self.visit(new for subset in leaders for new in options.neighbours(subset))

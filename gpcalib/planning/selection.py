@@ -22,6 +22,7 @@ __all__ = ["race", "screen_search", "select_responses", "shortlisted"]
 _SEARCH_NODES, _FINAL_NODES = 32, 512
 _RESCORED = 60
 _ROUNDS = (100, 400, 1600)
+_ROUND_WORK = 4e9  # about half a minute of one core
 _CLEAR_LOSS = 3.0  # standard errors
 _RESOLUTION = 0.02  # of the best criterion
 _LEVEL_TOLERANCE = 0.06
@@ -112,6 +113,8 @@ def shortlisted(
 def race(study: Study, subsets: list[Subset], replicates: int | None, bar: tqdm) -> None:
     """Forecast the subsets, dropping clear losers between rounds unless `replicates` is given."""
     for total in [replicates] if replicates else _ROUNDS:
+        if study.outcomes and sum(study.work(subset, total) for subset in subsets) > _ROUND_WORK:
+            return
         study.extend(subsets, total, bar)
         best = min(subsets, key=study.value)
         level = abs(study.value(best))

@@ -89,6 +89,10 @@ class Study:
             truth["theta"] = self.theta[torch.arange(start, start + count) % len(self.theta)]
         return truth
 
+    def work(self, subset: Subset, total: int) -> float:
+        """What bringing a subset up to `total` replicates would take, at most."""
+        return float(self.outcomes[subset].work.mean()) * (total - self.count(subset))
+
     def value(self, subset: Subset, count: int | None = None) -> float:
         """The criterion of Eq. 10, over the first `count` replicates."""
         outcomes = self.outcomes[subset].first(count or self.count(subset))
@@ -111,8 +115,9 @@ class Study:
             return torch.stack([(values.sum(0) - g.sum(0)) / (count - len(g)) for g in groups])
 
         mean, shift = outcomes.covariance.mean(0), (outcomes.shared_error.mean(0) / count).sqrt()
+        # A prediction's variance is taken to share the covariance's relative error.
+        stretch = torch.stack([mean.new_ones(()), 1 + shift.trace() / mean.trace()])
         pair = torch.stack([mean, mean + shift.diagonal().diag()])
-        change = self.criterion(pair, outcomes.prediction.mean().expand(2)).diff()[0]
-        return self.criterion(
-            left_out(outcomes.covariance), left_out(outcomes.prediction)
-        ), change**2
+        change = self.criterion(pair, outcomes.prediction.mean() * stretch).diff()[0]
+        values = self.criterion(left_out(outcomes.covariance), left_out(outcomes.prediction))
+        return values, change**2

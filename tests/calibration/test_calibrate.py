@@ -228,6 +228,15 @@ def test_full_method_against_a_grid_over_the_joint_likelihood():
     within(posterior.predict().mean, y, noise)
 
 
+def test_full_method_predicts_an_unmeasured_group(beam, beam_model):
+    y = beam.measure()[["angle"]]
+    full, fitted = (
+        gc.calibrate(beam_model, beam.plan, y, method=m, ess=200).predict([2000.0])
+        for m in ("full", "bayes")
+    )
+    within(full.mean, fitted.mean, fitted.sd, 1)
+
+
 def test_extending_the_program_under_our_sampler_and_pyros():
     program = gc.calibration_program(
         identity_model(1, -4, 4, prior=dist.Normal(0.0, 1.0), noise_sd=1.0), None, [1.0]

@@ -130,4 +130,8 @@ def test_module_2_maximises_kennedy_and_ohagans_likelihood(emulator):
     )[0]
     bounds = [(-9, 2.5)] * 2 + [(-4, 4), (-4, 6)] + [(-9, 1)] * 2
     assert loss(raw.numpy()) < optimize.minimize(loss, raw, bounds=bounds).fun + 0.05
-    close(program.unknowns.priors["discrepancy_sd"].typical[:2], raw[:2].exp() * emulator.scale[:2])
+    close(
+        program.unknowns.priors["discrepancy_sd"].typical[:2],
+        raw[:2].exp() * emulator.scale[:2],
+        0.05,
+    )

@@ -49,7 +49,10 @@ def test_quadratic_features_give_every_pair_of_data_and_node():
         covariances(3, 2, 4),
     )
     quadratic = QuadraticFeatures(y.mean(0), cholesky(covariance.mean(0)))
-    found = quadratic.features(y) @ quadratic.coefficients(mean, cholesky(covariance))[0].mT
+    found = (
+        quadratic.features(y).flatten(1)
+        @ quadratic.coefficients(mean, cholesky(covariance))[0].flatten(1).mT
+    )
     close(
         found, torch.distributions.MultivariateNormal(mean, covariance).log_prob(y[:, None]).sum(-1)
     )

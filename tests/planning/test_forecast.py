@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import gpcalib as gc
+from gpcalib.calibration.modular import Module2
 from gpcalib.numerics import parallel
 from tests.reference import Linear, close, function_model, within
 
@@ -93,6 +94,11 @@ def test_modular_replicates_match_calibrating_each_data_set(r, monkeypatch):
         problem.model, problem.x, problem.names, method="modular", replicates=8
     )
     tables = seen[0].data.means.view(8, 2, 7).mT * problem.emulator.scale + problem.emulator.centre
+    # Replicates search from the central start alone.
+    descend = Module2._descend
+    monkeypatch.setattr(
+        Module2, "_descend", lambda self, data, starts: descend(self, data, starts[:1].repeat(9, 1))
+    )
     options = {"method": "modular", "sampler": "quadrature", "ess": 100}
     expected = torch.stack(
         [gc.calibrate(problem.model, problem.x, y, **options).sd for y in tables]
@@ -144,3 +150,34 @@ def test_chunks_threads_and_units_change_nothing(two_threads, monkeypatch):
     close(forecast(1e9), expected, 1e-4)
     monkeypatch.setattr(parallel, "_CHUNK_VALUES", 2**9)
     close(forecast(), expected, 1e-4)
+
+
+def test_a_tight_constraint_with_narrow_posteriors():
+    stated = {"constraint": lambda p: (p["a"] < p["b"]) & (p["b"] < p["c"]), "noise_sd": 1e-4}
+    model = function_model(lambda x, t: t, dict.fromkeys("abc", (0, 1)), list("uvw"), **stated)
+    forecast = gc.preposterior(model, None, list("uvw"), replicates=200)
+    within(forecast.covariance, 1e-8 * np.eye(3), forecast.stderr)
+
+
+@pytest.mark.parametrize(("prior", "misfit", "noise"), [(1.0, 0.3, 2e-5), (0.02, 0.0, 0.005)])
+def test_what_next_when_the_past_data_conflict_with_the_model(prior, misfit, noise):
+    stated = {"prior": dist.Normal(0.3, prior), "noise_sd": noise}
+    model = function_model(lambda x, t: t + 0 * x, {"t": (-3, 3)}, ["y"], {"x": (0, 1)}, **stated)
+    posterior = gc.calibrate(model, [0, 1], [0.6 - misfit, 0.6 + misfit])
+    forecast = gc.preposterior(posterior, [0.5], "y")
+    close(forecast.sd, [(prior**-2 + 3 * noise**-2) ** -0.5], 0.03)
+
+
+def test_nested_nodes_agree_with_tempering(monkeypatch):
+    problem = Linear(1, m=3, n=3, correlation=0)
+    model, x = (
+        problem.model.replace(discrepancy=gc.Discrepancy(), noise_sd=None),
+        problem.x[[0, 0, 1, 2]],
+    )
+    nested = gc.preposterior(model, x, problem.names, replicates=150).variances[:, 0]
+    monkeypatch.setattr(gc.planning.shared_nodes.SharedNodes, "_add", lambda *_: False)
+    gap = (
+        gc.preposterior(model, x, problem.names, replicates=150).variances[:, 0] - nested
+    ) / nested.mean()
+    within(gap.mean(), 0, gap.std() / 150**0.5)
+    assert gap.std() < 0.7

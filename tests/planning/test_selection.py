@@ -238,3 +238,49 @@ def test_design_gradient_through_a_fitted_emulator_and_a_posterior(beam_posterio
 def test_impossible_requests_are_refused(problem, message, options):
     with pytest.raises(ValueError, match=message):
         gc.select_responses(problem.model, problem.x, **options)
+
+
+def three_responses(**options):
+    def simulator(x, t):
+        return torch.cat([t * (1 + x), t * (1 + x), t * x**2], -1)
+
+    return function_model(simulator, {"t": (0, 1)}, list("abc"), {"x": (0, 1)}, **options)
+
+
+def test_useless_measurements_leave_an_unmeasured_predictions_prior_variance():
+    model = three_responses(discrepancy=gc.Discrepancy(), noise_sd=1e3)
+    criterion = gc.PredictionVariance([1.0], "a")
+    found = gc.select_responses(model, [0.0], size=1, criterion=criterion, replicates=50).to_frame()
+    expected = 4 / 12 / model.emulator.scale[0] ** 2 + 0.4**2 * np.exp(2 * 0.8**2)
+    np.testing.assert_allclose(found["criterion"], float(expected), rtol=0.08)
+
+
+def test_modular_forecasts_keep_an_unmeasured_targets_stated_discrepancy():
+    model = three_responses(discrepancy=gc.Discrepancy(sd={"a": 5.0}), noise_sd=0.05)
+    options = {
+        "criterion": gc.PredictionVariance([1.0], "a"),
+        "method": "modular",
+        "replicates": 20,
+    }
+    found = gc.select_responses(model, [0, 0.5, 1], size=1, required="b", **options).to_frame()
+    assert found["criterion"][1] == pytest.approx(
+        float(25 / model.emulator.scale[0] ** 2), rel=0.02
+    )
+
+
+def test_batches_of_designs_with_fixed_discrepancy_and_uncertain_noise():
+    model = three_responses(discrepancy=gc.Discrepancy(sd=0.1, lengthscale=0.5))
+    acquisition, X = (
+        gc.DesignAcquisition(model, "a", nodes=4),
+        torch.linspace(0, 1, 16).view(8, 2, 1),
+    )
+    close(acquisition(X), torch.cat([acquisition(each) for each in X]))
+
+
+def test_the_front_finds_cheap_responses_among_many():
+    slopes = torch.tensor([1.4] * 12 + [1.0] * 8, dtype=torch.float64)
+    model = function_model(
+        lambda x, t: t * slopes, {"t": (-2, 2)}, [f"y{j}" for j in range(20)], noise_sd=1.0
+    )
+    front = gc.cost_front(model, None, costs=[10] * 12 + [1] * 8, replicates=20)
+    assert len(front.best_within(5)) >= 3

@@ -1,0 +1,66 @@
+"""Values of (θ, φ) to share among replicates, with their importance weights for the prior."""
+
+import torch
+from torch import Tensor
+
+from gpcalib.calibration.likelihood import Likelihood
+from gpcalib.calibration.priors import Values
+from gpcalib.numerics.random import substream
+from gpcalib.planning.experiment import Proposal
+
+__all__ = ["NodeSource"]
+
+_OWN_SITES = ("discrepancy_sd", "noise_sd")
+_WIDENING = 1.25
+
+
+class NodeSource:
+    """Each node holds one value of what the blocks share, and `inner` of what each block owns.
+
+    Given θ and the length scales, independent blocks have independent sds. Averaging each block's
+    likelihood over its own sds separately keeps the weights unbiased, and keeps their variance from
+    growing exponentially with the number of responses.
+
+    Args:
+        nest: whether inner values are allowed. They also need a start from the prior.
+    """
+
+    def __init__(self, proposal: Proposal, likelihood: Likelihood, *, nest: bool) -> None:
+        self.proposal, priors = proposal, proposal.unknowns.priors
+        block = {likelihood.responses[i]: b for b, own in enumerate(likelihood.bins) for i in own}
+        owners = [
+            block.get(prior.free[i], -1) if name in _OWN_SITES else -1
+            for name, prior in priors.items()
+            for i in range(prior.size)
+        ]
+        owner, blocks = likelihood.index.new_tensor(owners), len(likelihood.bins)
+        self.owned = owner >= 0
+        self.membership = (owner[:, None] == torch.arange(blocks, device=owner.device)).double()
+        widest = int(self.membership.sum(0).max()) * (nest and proposal.mixture is None)
+        wanted = min(widest, 4) * (2 if blocks == 1 else 6)
+        self.inner = 2 ** (wanted - 1).bit_length() if widest else 1
+        self.blocks = blocks if self.inner > 1 else 1
+        # Hyperparameters spread wider than their prior, for the replicates in its tails.
+        self.stretch = self.membership.new_full((len(owners),), _WIDENING if proposal.even else 1.0)
+        self.stretch[: priors["theta"].size] = 1
+        if self.inner == 1:
+            self.stretch **= min(1, 3 / max(1, int((self.stretch > 1).sum()))) ** 0.5
+
+    def draw(self, count: int, seed: int, skip: int) -> tuple[Values, Tensor]:
+        """Values `count x (1 or inner) x length`, and log weights `count x inner x blocks`."""
+        shared = self.proposal.draw(count, seed, skip).unsqueeze(1)
+        values, _, excess = self.proposal.decode(shared * self.stretch)
+        widened = self._log_weights(shared)
+        if self.inner == 1:
+            return values, (excess + widened.sum(-1)).unsqueeze(-1)
+        own = self.proposal.draw(count * self.inner, substream(seed, 0), skip * self.inner)
+        own = own.unflatten(0, (count, self.inner))
+        inner = self.proposal.unknowns.decode(own * self.stretch)[0]
+        values |= {name: inner[name] for name in _OWN_SITES if name in inner}
+        log_weight = self._log_weights(own) @ self.membership
+        log_weight[..., 0] += widened[..., ~self.owned].sum(-1)
+        return values, log_weight
+
+    def _log_weights(self, z: Tensor) -> Tensor:
+        """Of each standard normal coordinate once it is stretched, up to a constant."""
+        return z.square() * (1 - self.stretch.square()) / 2
