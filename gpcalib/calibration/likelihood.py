@@ -230,14 +230,20 @@ class Likelihood:
 
     def score(self, data: Measurements, emulated: tuple[Tensor, Tensor], errors: Errors) -> Tensor:
         """The log likelihood, from the emulator's part and the errors'."""
+        return self.block_scores(data, emulated, errors).sum(-1)
+
+    def block_scores(
+        self, data: Measurements, emulated: tuple[Tensor, Tensor], errors: Errors
+    ) -> Tensor:
         mean, covariance = emulated
         covariance = covariance + self.error_covariance(errors)
-        total = log_density(self.layout.arrange(data.means) - mean, covariance).sum(-1)
-        padding = self.layout.entries.numel() - len(self.local)
+        scores = log_density(self.layout.arrange(data.means) - mean, covariance)
         if self.replicated:
             slope, level = self.replicate_terms(errors)
-            total = total + (take(data.squares, self.index) * slope + level).sum(-1)
-        return total + padding / 2 * LOG_TWO_PI if padding else total
+            scores = scores + self.by_block(take(data.squares, self.index) * slope + level).sum(-1)
+        if self.layout.valid is None:
+            return scores
+        return scores + (~self.layout.valid).to(scores).sum(-1) * LOG_TWO_PI / 2
 
     def log_prob(
         self, data: Measurements, values: Values, emulator: Emulator | None = None

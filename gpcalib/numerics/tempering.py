@@ -8,6 +8,7 @@ Each half of a population takes its proposals from the other half, so the moves 
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ from gpcalib.numerics.gaussian import cholesky, covariance_of, inverse_root
 from gpcalib.numerics.parallel import checkpoint
 from gpcalib.numerics.random import Stream
 
-__all__ = ["Bridge", "temper"]
+__all__ = ["Bridge", "Gibbs", "temper"]
 
 Bridge = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 """Maps points `b x particles x dimension`, and their `b` problems, to log base and log ratio."""
@@ -26,7 +27,19 @@ _DOF = 8
 _KEPT_SHARE = 0.5  # of the effective sample size, at each rise in temperature
 _TRAVEL_PER_STAGE = 0.6  # in autocorrelation times
 _CLIMB = 0.3  # in sds of the log density
+_SWEEPS_PER_REFRESH = 3
 _MAX_SWEEPS = 20_000
+
+
+class Gibbs(NamedTuple):
+    """The caller's own move for some of the coordinates, which the population's moves then skip.
+
+    `refresh(points, problems, powers)` must leave each tempered density invariant. It returns the
+    new points, with their log base and log ratio.
+    """
+
+    others: Tensor  # the coordinates that it leaves alone
+    refresh: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
 
 
 @dataclass
@@ -53,14 +66,21 @@ class _Populations:
 
 
 def temper(
-    bridge: Bridge, start: Tensor, stream: Stream, *, snapshots: int = 1, patience: int = 2000
+    bridge: Bridge,
+    start: Tensor,
+    stream: Stream,
+    *,
+    snapshots: int = 1,
+    patience: int = 2000,
+    gibbs: Gibbs | None = None,
 ) -> Tensor:
     """Draws from each target, `problems x snapshots x particles x dimension`.
 
     `start` holds draws from the base, `problems x particles x dimension`. Snapshots lie about one
     autocorrelation time apart, or `patience` sweeps where the moves are slower than that.
     """
-    count, _, dimension = start.shape
+    free = torch.arange(start.shape[-1], device=start.device) if gibbs is None else gibbs.others
+    count, dimension = len(start), len(free)
     problem = torch.arange(count, device=start.device)
     log_base, log_ratio = _evaluate(bridge, start, problem)
     if not log_ratio.isfinite().any(-1).all():
@@ -74,7 +94,7 @@ def temper(
     )  # fmt: skip
     draws = start.new_empty(count, snapshots, *start.shape[1:])
 
-    for _ in range(_MAX_SWEEPS):
+    for sweep in range(_MAX_SWEEPS):
         checkpoint()
         arrived = state.power == 1
         needed = torch.where(arrived, 1.0 + 0.5 * (state.taken == 0), _TRAVEL_PER_STAGE)
@@ -93,7 +113,10 @@ def temper(
                 state = state.select(state.taken < snapshots)
                 if not len(state.problem):
                     return draws
-        _sweep(bridge, state, stream)
+        if gibbs is not None and sweep % _SWEEPS_PER_REFRESH == 0:
+            refreshed = gibbs.refresh(state.points, state.problem, state.power)
+            state.points, state.log_base, state.log_ratio = refreshed
+        _sweep(bridge, state, free, stream)
     raise ConvergenceError(f"tempering did not reach the posterior in {_MAX_SWEEPS} sweeps")
 
 
@@ -122,23 +145,25 @@ def _raise_power(state: _Populations, index: Tensor, stream: Stream) -> None:
         values[index] = values[index[:, None], parents]
 
 
-def _sweep(bridge: Bridge, state: _Populations, stream: Stream) -> None:
+def _sweep(bridge: Bridge, state: _Populations, free: Tensor, stream: Stream) -> None:
     """One Metropolis step of every particle, then tune the two moves and their shares."""
     half = state.points.shape[1] // 2
     tally = state.pace.new_zeros(3, *state.pace.shape)  # proposed, accepted, travelled
     first_share = (state.pace[:, :1] / state.pace.sum(-1, keepdim=True)).clamp(0.1, 0.9)
     step = state.log_step.exp()
     for moving, resting in ((slice(half), slice(half, None)), (slice(half, None), slice(half))):
-        points, guides = state.points[:, moving], state.points[:, resting]
+        whole, guides = state.points[:, moving], state.points[:, resting, free]
+        points = whole[..., free]
         blended, correction = _crank_nicolson(points, guides, step[:, :1], stream)
         shifted, reach = _differential(points, guides, step[:, 1:], stream)
         first = stream.uniform(*points.shape[:2]) < first_share
-        trial = torch.where(first.unsqueeze(-1), blended, shifted)
+        trial = whole.clone()
+        trial[..., free] = torch.where(first.unsqueeze(-1), blended, shifted)
         log_base, log_ratio = _evaluate(bridge, trial, state.problem)
         gain = log_base - state.log_base[:, moving] + torch.where(first, correction, 0.0)
         gain += state.power[:, None] * (log_ratio - state.log_ratio[:, moving])
         accept = stream.uniform(*gain.shape).log() < gain
-        state.points[:, moving] = torch.where(accept.unsqueeze(-1), trial, points)
+        state.points[:, moving] = torch.where(accept.unsqueeze(-1), trial, whole)
         state.log_base[:, moving] = torch.where(accept, log_base, state.log_base[:, moving])
         state.log_ratio[:, moving] = torch.where(accept, log_ratio, state.log_ratio[:, moving])
         distance = torch.where(first, 1 - (1 - step[:, :1].square()).sqrt(), reach.square())

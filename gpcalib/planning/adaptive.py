@@ -11,6 +11,7 @@ from gpcalib.numerics.parallel import run_tasks
 from gpcalib.numerics.random import Stream, substream
 from gpcalib.numerics.tempering import temper
 from gpcalib.planning.outcomes import Outcomes
+from gpcalib.planning.own_sds import own_sds
 from gpcalib.planning.problem import Problem
 
 __all__ = ["solve_by_tempering", "tempering_work"]
@@ -20,19 +21,24 @@ _MOST_PARTICLES = 4000
 _DISAGREEMENT = 0.08  # of the variance
 
 
-def _particles(dimension: int) -> int:
-    return max(32, 8 * dimension)
+def _dimension(problem: Problem) -> int:
+    """How many coordinates the population's own moves must explore."""
+    gibbs = own_sds(problem, Stream(0, problem.truth.device))
+    return problem.proposal.unknowns.size if gibbs is None else len(gibbs.others)
+
+
+def _particles(problem: Problem) -> int:
+    return max(32, 8 * _dimension(problem))
 
 
 def tempering_work(problem: Problem) -> float:
     """Roughly what one replicate takes, in the units of `Likelihood.work`."""
-    dimension = problem.proposal.unknowns.size
-    return _particles(dimension) * (20 + 8 * dimension) * problem.likelihood.work
+    return _particles(problem) * (20 + 8 * problem.proposal.unknowns.size) * problem.likelihood.work
 
 
 def solve_by_tempering(problem: Problem, seed: int) -> Outcomes:
     """Every replicate starts cold, from the proposal."""
-    particles = _particles(problem.proposal.unknowns.size)
+    particles = _particles(problem)
     everyone = torch.arange(len(problem.truth), device=problem.truth.device)
     # Two batches can use two cores, but small ones are all overhead.
     total = 2 * len(everyone) * particles
@@ -77,9 +83,9 @@ def _two_populations(problem: Problem, particles: int, seed: int) -> tuple[Outco
     start = proposal.feasible_draws(2 * count * particles, seed)
     # Shuffled, since blocks of one Sobol sequence would not be independent.
     start = start[stream.uniform(len(start)).argsort()].view(2 * count, particles, -1)
-    values = proposal.unknowns.decode(temper(bridge, start, stream).view(count, 2 * particles, -1))[
-        0
-    ]
+    values = proposal.unknowns.decode(
+        temper(bridge, start, stream, gibbs=own_sds(problem, stream)).view(count, 2 * particles, -1)
+    )[0]
     offset = problem.experiment.scaled(values["theta"]) - problem.truth[:, None]
     # A random place within the gap makes the rank exactly uniform, however few the particles.
     rank = ((offset < 0).sum(1) + stream.uniform(*problem.truth.shape)) / (2 * particles + 1)

@@ -8,10 +8,22 @@ from gpcalib.calibration.priors import Values
 from gpcalib.numerics.random import substream
 from gpcalib.planning.experiment import Proposal
 
-__all__ = ["NodeSource"]
+__all__ = ["NodeSource", "membership"]
 
 _OWN_SITES = ("discrepancy_sd", "noise_sd")
 _WIDENING = 1.25
+
+
+def membership(proposal: Proposal, likelihood: Likelihood) -> Tensor:
+    """`coordinates x blocks`: 1 where a coordinate is an sd on which only that block depends."""
+    block = {likelihood.responses[i]: b for b, own in enumerate(likelihood.bins) for i in own}
+    owners = [
+        block.get(prior.free[i], -1) if name in _OWN_SITES else -1
+        for name, prior in proposal.unknowns.priors.items()
+        for i in range(prior.size)
+    ]
+    blocks = torch.arange(len(likelihood.bins), device=likelihood.index.device)
+    return (blocks.new_tensor(owners)[:, None] == blocks).double()
 
 
 class NodeSource:
@@ -27,21 +39,16 @@ class NodeSource:
 
     def __init__(self, proposal: Proposal, likelihood: Likelihood, *, nest: bool) -> None:
         self.proposal, priors = proposal, proposal.unknowns.priors
-        block = {likelihood.responses[i]: b for b, own in enumerate(likelihood.bins) for i in own}
-        owners = [
-            block.get(prior.free[i], -1) if name in _OWN_SITES else -1
-            for name, prior in priors.items()
-            for i in range(prior.size)
-        ]
-        owner, blocks = likelihood.index.new_tensor(owners), len(likelihood.bins)
-        self.owned = owner >= 0
-        self.membership = (owner[:, None] == torch.arange(blocks, device=owner.device)).double()
+        self.membership, blocks = membership(proposal, likelihood), len(likelihood.bins)
+        self.owned = self.membership.any(-1)
         widest = int(self.membership.sum(0).max()) * (nest and proposal.mixture is None)
         wanted = min(widest, 4) * (2 if blocks == 1 else 6)
         self.inner = 2 ** (wanted - 1).bit_length() if widest else 1
         self.blocks = blocks if self.inner > 1 else 1
         # Hyperparameters spread wider than their prior, for the replicates in its tails.
-        self.stretch = self.membership.new_full((len(owners),), _WIDENING if proposal.even else 1.0)
+        self.stretch = self.membership.new_full(
+            (len(self.owned),), _WIDENING if proposal.even else 1.0
+        )
         self.stretch[: priors["theta"].size] = 1
         if self.inner == 1:
             self.stretch **= min(1, 3 / max(1, int((self.stretch > 1).sum()))) ** 0.5

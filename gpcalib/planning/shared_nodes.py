@@ -85,7 +85,7 @@ class SharedNodes:
                 active = everyone
                 continue
             # Doubling again is worth it if the replicates that it would finish cost more otherwise.
-            nearly = effective[active].sub(1).div(needed).clamp(0, 0.5).mul(2).sum()
+            nearly = (2 * (effective[active] / needed) ** 1.5).clamp_max(1).sum()
             if (
                 added * (node_work + len(active) * pair_work)
                 >= nearly * (rival_work + _CALL_WORK / max(len(active), 1))

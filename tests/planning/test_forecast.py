@@ -6,6 +6,8 @@ import torch
 import gpcalib as gc
 from gpcalib.calibration.modular import Module2
 from gpcalib.numerics import parallel
+from gpcalib.planning import analysis
+from gpcalib.planning.shared_nodes import SharedNodes
 from tests.reference import Linear, close, function_model, within
 
 
@@ -86,10 +88,8 @@ def test_fixed_theta_follows_the_local_slope():
 @pytest.mark.parametrize("r", [1, 2])
 def test_modular_replicates_match_calibrating_each_data_set(r, monkeypatch):
     problem, seen = Linear(r, m=2, n=7), []
-    simulate = gc.planning.analysis.simulate
-    monkeypatch.setattr(
-        gc.planning.analysis, "simulate", lambda *a: seen.append(simulate(*a)) or seen[-1]
-    )
+    simulate = analysis.simulate
+    monkeypatch.setattr(analysis, "simulate", lambda *a: seen.append(simulate(*a)) or seen[-1])
     forecast = gc.preposterior(
         problem.model, problem.x, problem.names, method="modular", replicates=8
     )
@@ -175,7 +175,7 @@ def test_nested_nodes_agree_with_tempering(monkeypatch):
         problem.x[[0, 0, 1, 2]],
     )
     nested = gc.preposterior(model, x, problem.names, replicates=150).variances[:, 0]
-    monkeypatch.setattr(gc.planning.shared_nodes.SharedNodes, "_add", lambda *_: False)
+    monkeypatch.setattr(SharedNodes, "_add", lambda *_: False)
     gap = (
         gc.preposterior(model, x, problem.names, replicates=150).variances[:, 0] - nested
     ) / nested.mean()
