@@ -53,7 +53,7 @@ def ranks(options):
 
 
 def one_wrong_model(seed):
-    problem, flaw = Problem(seed), FLAWS[seed % len(FLAWS)]
+    problem, flaw = Problem(seed, related=seed % 2), FLAWS[seed % len(FLAWS)]
     emulator, size = (
         gc.fit_emulator(*problem.runs(), progress=False),
         0.5 * float(problem.uniform()),

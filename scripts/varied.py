@@ -14,17 +14,18 @@ SHAPES = {
     "reciprocal": lambda u: 1 / (2.2 + u),
     "yielding": lambda u: 0.5 * u + torch.nn.functional.softplus(u, beta=12),
 }
-FLAWS = ("offset", "trend", "kink", "omitted physics")
+FLAWS = ("offset", "trend", "kink", "omitted physics", "drift")
 
 
 class Problem:
     """Each response is a sum of two nonlinear terms in x and θ, which both lie in the unit cube.
 
     Sizes that are not given are drawn. A share `folded` of the responses cannot tell θ's first
-    parameter from its mirror image, which makes posteriors bimodal.
+    parameter from its mirror image, which makes posteriors bimodal. `related` responses depend
+    on much the same combinations of x and θ, as those of one physical system do.
     """
 
-    def __init__(self, seed, *, d=None, r=None, m=None, folded=0.0):
+    def __init__(self, seed, *, d=None, r=None, m=None, folded=0.0, related=False):
         self.seed, self.generator = seed, torch.Generator().manual_seed(seed)
         self.d, self.r = d or self.integer(1, 2), r or self.integer(1, 3)
         self.m = m or self.integer(1, 4)
@@ -34,6 +35,9 @@ class Problem:
         self.by_theta = self.normal(self.m, 2, self.r) * self.uniform(self.m, 2, self.r)
         total = self.by_x.abs().sum(-1, True) + self.by_theta.abs().sum(-1, True)
         self.by_x, self.by_theta = 2.6 * self.by_x / total, 2.6 * self.by_theta / total
+        if related:
+            for weights in (self.by_x, self.by_theta):
+                weights[1:] = 0.7 * weights[0] + 0.3 * weights[1:]
         self.folded = (self.uniform(self.m) < folded).tolist()
         self.gains = torch.ones(self.m, 2, dtype=torch.float64)
         probe = self.uniform(2000, self.d), self.uniform(2000, self.r)
@@ -93,18 +97,23 @@ class Problem:
         """A true θ, and a noisy experiment. δ's root mean square is `size` of each spread.
 
         Omitted physics is one shape in x that multiplies every response, so it is correlated
-        between them; the other flaws are drawn afresh for each response.
+        between them. Drift makes θ itself change past some setting, as when a material yields.
+        The other flaws are drawn afresh for each response.
         """
         theta = 0.05 + 0.9 * self.uniform(self.r)
-        count = 1 if flaw == "omitted physics" else self.m
+        count = 1 if flaw in ("omitted physics", "drift") else self.m
         direction = torch.nn.functional.normalize(self.normal(self.d, count), dim=0)
         knot, sign = 0.5 * self.uniform(count) - 0.25, self.normal(count).sign()
+
+        heading = 0.3 * self.normal(self.r).tanh()
 
         def simulated(x):
             return self.simulate(x, theta.expand(len(x), -1))
 
         def shape(x):
             u = (x - 0.5) @ direction - knot
+            if flaw == "drift":
+                return self.simulate(x, theta + u.clamp_min(0) * heading) - simulated(x)
             if flaw == "omitted physics":
                 return sign * torch.exp(2 * u) * (simulated(x) - floor)
             return sign * {"offset": 1 + 0 * u, "trend": u, "kink": u.clamp_min(0)}[flaw]

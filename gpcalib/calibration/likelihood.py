@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import torch
+from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from gpcalib.calibration.measurements import Design, Measurements
@@ -88,19 +89,20 @@ class Likelihood:
         self.spare = design.spare(len(model.responses))[self.index]
         self.replicated = bool(self.spare.any())
         self.noise_share = (design.known == 0) / design.count
-        correlation = model.priors.get("discrepancy_correlation")
-        self.correlated = correlation is not None and bool(
-            correlation.size or correlation.typical.any()
-        )
-        self.bins = self._pack([self.responses] if coupled or self.correlated else None)
+        self.pattern = model.pattern[self.index][:, self.index]
+        self.bins = self._pack(coupled)
         self.layout = self._lay_out()
 
-    def _pack(self, groups: list[list[int]] | None) -> list[list[int]]:
+    def _pack(self, coupled: bool) -> list[list[int]]:
         """Independent groups of responses share a block where that saves padding."""
         counts = torch.bincount(self.local, minlength=len(self.responses)).tolist()
-        place = {j: i for i, j in enumerate(self.responses) if counts[i]}
-        own = [[place[j] for j in g if j in place] for g in groups or self.model.emulator.groups]
-        sized = sorted(((sum(counts[i] for i in g), g) for g in own if g), key=lambda p: -p[0])
+        linked = self.model.dependent[self.responses][:, self.responses] | coupled
+        labels = connected_components(linked.numpy(), directed=False)[1]
+        groups = [
+            [i for i, own in enumerate(labels) if own == label and counts[i]]
+            for label in set(labels)
+        ]
+        sized = sorted(((sum(counts[i] for i in g), g) for g in groups if g), key=lambda p: -p[0])
         bins: list[list[int]] = []
         room: list[int] = []
         for size, group in sized:
@@ -132,7 +134,7 @@ class Likelihood:
         if side > MAX_SIDE:
             raise ValueError(
                 f"{side} distinct measurements depend on one another, and the limit is {MAX_SIDE}; "
-                "use fewer settings or responses"
+                "use fewer settings or responses, or state that the responses are independent"
             )
 
     @cached_property
@@ -180,7 +182,9 @@ class Likelihood:
             sigma = root @ root.mT
         else:
             sigma = sd.unsqueeze(-1) * sd.unsqueeze(-2)
-            sigma = sigma * torch.where(eye_like(sigma) == 1, 1.0, stated.unsqueeze(-1))
+            sigma = sigma * torch.where(
+                eye_like(sigma) == 1, 1.0, stated.unsqueeze(-1) * self.pattern
+            )
         return Errors(noise, sigma, values["discrepancy_lengthscale"])
 
     def emulated(self, moments: Moments, layout: Layout | None = None) -> tuple[Tensor, Tensor]:

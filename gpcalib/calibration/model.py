@@ -1,6 +1,7 @@
 """The one statement of a problem, for planning and for calibration."""
 
 import copy
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -62,9 +63,11 @@ class CalibrationModel(Tabular):
         self.emulator, self.discrepancy, self.constraint = emulator, discrepancy, constraint
         self.device = emulator.scale.device
         self.parameters, self.responses = emulator.parameter_space.names, emulator.responses
+        independent = torch.eye(len(self.responses)).to(emulator.scale)
+        sites, self.pattern = discrepancy.priors(emulator) if discrepancy else ({}, independent)
         self.priors = {
             "theta": self._read_prior(prior),
-            **(discrepancy.priors(emulator) if discrepancy else {}),
+            **sites,
             "noise_sd": noise_prior(noise_sd, emulator),
         }
         self.kernel = discrepancy.kernel if discrepancy else None
@@ -90,12 +93,34 @@ class CalibrationModel(Tabular):
         """A copy with some of the constructor's arguments changed."""
         return CalibrationModel(**(self.arguments() | changes))
 
+    @cached_property
+    def dependent(self) -> Tensor:
+        """`m x m`: whether two responses' measurements are correlated, given θ and φ."""
+        linked = self.pattern.cpu() != 0
+        for group in map(torch.tensor, self.emulator.groups):
+            linked[group[:, None], group] = True
+        return linked
+
+    def resolved_discrepancy(self) -> Discrepancy | None:
+        """The discrepancy with its defaults written out."""
+        if self.discrepancy is None:
+            return None
+        sd, correlation, lengthscale = (
+            self.priors[f"discrepancy_{name}"] for name in ("sd", "correlation", "lengthscale")
+        )
+        stated: dict[str, Any] = {"sd": sd.beliefs, "lengthscale": lengthscale.beliefs}
+        if not isinstance(correlation.beliefs, Distribution):
+            stated |= {"correlation": correlation.beliefs[0], "pattern": self.pattern}
+        return dataclasses.replace(self.discrepancy, **stated)
+
     def unknowns(self, responses: Sequence[int], noisy: Sequence[int] | None = None) -> Unknowns:
         """What measuring `responses` depends on, when the `noisy` ones have the model's noise."""
         priors = dict(self.priors)
         priors["noise_sd"] = priors["noise_sd"].only(responses if noisy is None else noisy)
         if self.discrepancy:
             priors["discrepancy_sd"] = priors["discrepancy_sd"].only(responses)
+            if not self.pattern[list(responses)][:, list(responses)].triu(1).any():
+                priors["discrepancy_correlation"] = priors["discrepancy_correlation"].only([])
         return Unknowns(priors)
 
     def locate_parameters(self, wanted: Any) -> list[int]:

@@ -153,18 +153,16 @@ def _shifts(posterior: Posterior, seed: int, progress: bool | None) -> tuple[Ten
 
 
 def _rival_models(model: CalibrationModel) -> dict[str, CalibrationModel]:
-    if model.discrepancy is None:
+    discrepancy = model.resolved_discrepancy()
+    if discrepancy is None:
         return {"a discrepancy is allowed": model.replace(discrepancy=Discrepancy())}
     changes = {"larger": ("sd", 3.0), "smaller": ("sd", 1 / 3)}
     if len(model.emulator.input_space):
         changes |= {"smoother": ("lengthscale", 3.0), "rougher": ("lengthscale", 1 / 3)}
     rivals = {}
     for word, (field, factor) in changes.items():
-        beliefs = model.priors[f"discrepancy_{field}"].beliefs
-        assert not isinstance(beliefs, Distribution)
-        stated = dataclasses.replace(
-            model.discrepancy, **{field: [_times(b, factor) for b in beliefs]}
-        )
+        beliefs = [_times(belief, factor) for belief in getattr(discrepancy, field)]
+        stated = dataclasses.replace(discrepancy, **{field: beliefs})
         rivals[f"the discrepancy is believed three times {word}"] = model.replace(
             discrepancy=stated
         )

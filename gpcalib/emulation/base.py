@@ -11,6 +11,7 @@ from gpcalib.data.names import listing
 from gpcalib.data.space import Space
 from gpcalib.emulation.gaussian_model import GaussianModel
 from gpcalib.kernels.kronecker import Cells, kronecker, take
+from gpcalib.numerics.random import sobol
 
 __all__ = ["Emulator", "Moments", "beside", "standardisation"]
 
@@ -77,6 +78,15 @@ class Emulator(GaussianModel):
     def mean(self, x: Tensor, theta: Tensor, responses: Sequence[int]) -> Tensor:
         """`moments(...).mean`, where that can be had for less."""
         return self.moments(x, theta, responses).mean
+
+    @torch.no_grad()
+    def survey(self) -> Tensor:
+        """The standardised mean at points spread evenly over the simulated ranges, `1024 x m`."""
+        points = sobol(1024, self.bounds.shape[-1], seed=0).to(self.scale).unsqueeze(-2)
+        x, theta = (points * (self.bounds[1] > self.bounds[0])).tensor_split(
+            [len(self.input_space)], -1
+        )
+        return self.mean(x, theta, range(self.num_outputs)).squeeze(-1)
 
     def cost(self, settings: int, responses: Sequence[int]) -> int:
         """Roughly how many values `moments` holds for each θ, which sets the size of a chunk."""

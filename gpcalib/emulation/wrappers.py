@@ -11,7 +11,6 @@ from gpcalib.data.names import check_distinct
 from gpcalib.data.space import Space
 from gpcalib.emulation.base import Emulator, Moments, beside, standardisation
 from gpcalib.emulation.foreign import Foreign
-from gpcalib.numerics.random import sobol
 
 __all__ = ["WrappedEmulator", "as_emulator"]
 
@@ -67,10 +66,7 @@ class WrappedEmulator(Emulator):
         if isinstance(source, Model) and not isinstance(source, DeterministicModel):
             self.foreign = Foreign(source, self.bounds, len(responses))
             self.groups = groups if self.foreign.independent else [list(range(len(responses)))]
-        probe = sobol(1024, self.bounds.shape[-1], seed=0).to(unit).unsqueeze(-2)
-        with torch.no_grad():
-            y = self.mean(*probe.tensor_split([len(input_space)], -1), range(len(responses)))
-        self.centre, self.scale = standardisation(y.squeeze(-1))
+        self.centre, self.scale = standardisation(self.survey())
 
     def cost(self, settings: int, responses: Sequence[int]) -> int:
         if self.foreign is None:

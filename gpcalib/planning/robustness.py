@@ -113,7 +113,7 @@ def ranking_robustness(
     studies = []
     for share, length in scenarios:
         stated = {"sd": (share * model.emulator.scale).tolist(), "lengthscale": length}
-        discrepancy = dataclasses.replace(model.discrepancy or Discrepancy(), **stated)
+        discrepancy = dataclasses.replace(model.resolved_discrepancy() or Discrepancy(), **stated)
         experiment = Experiment(model.replace(discrepancy=discrepancy), x)
         judged = Criterion(experiment, criterion, parameters)
         studies.append(Study(experiment, judged, "bayes", seed, executor=executor))

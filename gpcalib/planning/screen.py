@@ -81,7 +81,9 @@ class Screen:
         likelihood, values = self.linearised.likelihood, self.experiment.draw(_CLOUD, self.seed)
         means = torch.cat([likelihood.mean(t) for t in values["theta"].split(likelihood.chunk())])
         typical = {name: v.median(0).values if v.dim() > 1 else v for name, v in values.items()}
-        if "discrepancy_correlation" in values:  # a median of matrix roots is no root
+        if (
+            values.get("discrepancy_correlation", means[0, :1, 0]).shape[-1] > 1
+        ):  # a median of matrix roots is no root
             typical["discrepancy_correlation"] = select(values, 0)["discrepancy_correlation"]
         return (
             self.experiment.scaled(values["theta"]),

@@ -77,7 +77,8 @@ def describe(item: Any) -> tuple[str, Fields]:
         return kind, {"source": _Code("source")} | {name: getattr(item, name) for name in names}
     if isinstance(item, CalibrationModel):
         return kind, item.arguments() | {
-            "discrepancy": _resolved_discrepancy(item),
+            # Written out, so that a later release's defaults cannot change the model.
+            "discrepancy": item.resolved_discrepancy(),
             "constraint": _text_or_code(item.constraint, "constraint"),
         }
     if isinstance(item, Posterior):
@@ -88,23 +89,6 @@ def describe(item: Any) -> tuple[str, Fields]:
     if isinstance(item, Discrepancy):
         fields["kernel"] = _text_or_code(item.kernel, "discrepancy_kernel")
     return kind, fields
-
-
-def _resolved_discrepancy(model: CalibrationModel) -> Discrepancy | None:
-    """With the defaults written out, so that a later release's defaults cannot change the model."""
-    if model.discrepancy is None:
-        return None
-    prior, m = model.priors["discrepancy_correlation"], len(model.responses)
-    correlation: Any = prior.beliefs
-    if not isinstance(correlation, Distribution):
-        root = prior.typical.view(m, m) if len(correlation) > 1 else None
-        correlation = correlation[0] if root is None else root @ root.mT
-    sd, lengthscale = (
-        model.priors[f"discrepancy_{name}"].beliefs for name in ("sd", "lengthscale")
-    )
-    return dataclasses.replace(
-        model.discrepancy, sd=sd, correlation=correlation, lengthscale=lengthscale
-    )
 
 
 def rebuild(kind: str, fields: Fields, supplied: Supplied) -> Any:
