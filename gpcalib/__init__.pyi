@@ -1,9 +1,9 @@
 from . import kernels, problems
 from .calibration.calibrate import calibrate, calibration_program
+from .calibration.chains import ManyChains
 from .calibration.discrepancy import Discrepancy
 from .calibration.model import CalibrationModel
 from .calibration.posterior import Posterior
-from .calibration.chains import ManyChains
 from .calibration.sampling import sample
 from .diagnostics.checks import check
 from .diagnostics.sensitivity import sensitivity
@@ -25,34 +25,34 @@ from .storage.files import load, save
 
 __version__: str
 __all__ = [
-    "kernels",
-    "problems",
-    "calibrate",
-    "calibration_program",
-    "Discrepancy",
     "CalibrationModel",
-    "Posterior",
-    "ManyChains",
-    "sample",
-    "check",
-    "sensitivity",
-    "posterior_similarity",
-    "similarity_angle",
-    "Emulator",
-    "fit_emulator",
-    "as_emulator",
     "ConvergenceError",
     "DesignAcquisition",
-    "ResponseSubsetAcquisition",
-    "cost_front",
-    "PredictionVariance",
-    "plan_experiment",
-    "fisher_information",
+    "Discrepancy",
+    "Emulator",
     "Forecast",
-    "preposterior",
+    "ManyChains",
+    "Posterior",
+    "PredictionVariance",
     "Ranking",
-    "ranking_robustness",
-    "select_responses",
+    "ResponseSubsetAcquisition",
+    "as_emulator",
+    "calibrate",
+    "calibration_program",
+    "check",
+    "cost_front",
+    "fisher_information",
+    "fit_emulator",
+    "kernels",
     "load",
+    "plan_experiment",
+    "posterior_similarity",
+    "preposterior",
+    "problems",
+    "ranking_robustness",
+    "sample",
     "save",
+    "select_responses",
+    "sensitivity",
+    "similarity_angle",
 ]

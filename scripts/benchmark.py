@@ -228,9 +228,8 @@ def hot_loops(options):
         best = min(timed(partial(torch.linalg.cholesky_ex, matrices))[1] for _ in range(20))
         print(f"Batched Cholesky of side {side}: {count * side**3 / 3 / best / 1e9:.1f} GFLOP/s")
     square = torch.ones(1000, 1000, dtype=torch.float64)
-    print(
-        f"Large float64 product: {2 / min(timed(partial(torch.mm, square, square))[1] for _ in range(5)):.0f} GFLOP/s"
-    )
+    best = min(timed(partial(torch.mm, square, square))[1] for _ in range(5))
+    print(f"Large float64 product: {2 / best:.0f} GFLOP/s")
     torch.set_num_threads(options.workers)
 
 

@@ -36,7 +36,7 @@ def named(numbers):
 
 
 def measurements(options):
-    """The outside beam experiments if there are any, and otherwise our own noise on the real beam."""
+    """The outside beam experiments if given, and otherwise our own noise on the real beam."""
     return (
         BEAM.measure()
         if options.data is None

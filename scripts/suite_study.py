@@ -1,4 +1,4 @@
-"""The simulation study of Loeppky, Welch and Williams (2007), and how well `check` sees failures."""
+"""The study of Loeppky, Welch and Williams (2007), and how well `check` sees failures."""
 
 import time
 
@@ -65,8 +65,8 @@ def run(method, cells, count, options):
     )
     found = resumable(one_realisation, keys, options, f"suite_{method}")
     print(
-        f"{len(keys)} realisations: {(time.perf_counter() - began) / 60:.1f} minutes in this run on "
-        f"{options.workers} workers; {found['seconds'].sum() / 60:.1f} minutes of work in all"
+        f"{len(keys)} realisations: {(time.perf_counter() - began) / 60:.1f} minutes in this run "
+        f"on {options.workers} workers; {found['seconds'].sum() / 60:.1f} minutes of work in all"
     )
     show(summarised(found, FACTORS))
     return found

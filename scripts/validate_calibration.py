@@ -14,7 +14,7 @@ import gpcalib as gc
 from gpcalib.calibration.discrepancy import DEFAULT_LENGTHSCALE, DEFAULT_NOISE_SD, DEFAULT_SD
 
 # The defaults were chosen on seeds below this one.
-FRESH = 20_000
+FRESH = 30_000
 
 
 def one_rank(r, seed):
@@ -22,18 +22,20 @@ def one_rank(r, seed):
     problem = Problem(seed % 20, d=1, r=r, m={1: 1, 3: 2, 8: 3}[r])
     emulator, x = problem.exact_emulator(), problem.plan.numpy()
     rng, spread = np.random.default_rng([r, seed]), emulator.scale.numpy()
-    theta = rng.random(r)
+    model, theta = gc.CalibrationModel(emulator), rng.random(r)
     sd, noise = (
         spread * m * rng.lognormal(0, s, problem.m) for m, s in (DEFAULT_SD, DEFAULT_NOISE_SD)
     )
     length = DEFAULT_LENGTHSCALE[0] * rng.lognormal(0, DEFAULT_LENGTHSCALE[1])
     smooth = np.exp(-0.5 * ((x - x.T) / length) ** 2)
-    delta = rng.multivariate_normal(np.zeros(len(x)), smooth, problem.m, method="eigh").T * sd
+    related = np.where(np.eye(problem.m), 1, rng.random() * model.pattern.numpy())
+    covariance = np.kron(smooth, related * np.outer(sd, sd))
+    delta = rng.multivariate_normal(np.zeros(len(covariance)), covariance, method="eigh").reshape(
+        len(x), -1
+    )
     y = problem.simulate(problem.plan, torch.tensor(theta).expand(len(x), -1)).numpy()
     y += delta + noise * rng.standard_normal(y.shape)
-    posterior = gc.calibrate(
-        gc.CalibrationModel(emulator), x, y, ess=400, seed=seed, progress=False
-    )
+    posterior = gc.calibrate(model, x, y, ess=400, seed=seed, progress=False)
     below = (posterior.samples.numpy() < theta).mean(0)
     return [{"r": r, "parameter": i, "rank": rank} for i, rank in enumerate(below.tolist())]
 
@@ -79,7 +81,7 @@ def one_wrong_model(seed):
 
 
 def wrong_models(options):
-    """Fitted emulators and discrepancies that are no GP draws. The prior's interval is 0.95 wide."""
+    """Fitted emulators, and discrepancies that are no GP draws. The prior's width is 0.95."""
     keys = [(seed,) for seed in range(FRESH, FRESH + options.problems)]
     found = resumable(one_wrong_model, keys, options, "wrong_models")
     print(f"{len(keys)} problems, {len(found) // 3} parameters")
@@ -105,7 +107,8 @@ def data_sets(options):
         posterior = gc.calibrate(gc.CalibrationModel(emulator), **measured)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
         print(
-            f"{name}: fit {fitted - began:.1f} s, calibration {time.perf_counter() - fitted:.1f} s, "
+            f"{name}: fit {fitted - began:.1f} s, "
+            f"calibration {time.perf_counter() - fitted:.1f} s, "
             f"peak memory so far {peak:.2f} GB"
         )
         show(posterior.summary(), 4)

@@ -6,7 +6,6 @@ import time
 import numpy as np
 import pandas as pd
 import torch
-from scipy import stats
 from studies import command_line, read_data, resumable, show
 from varied import FLAWS, Problem
 
@@ -38,9 +37,8 @@ def beam(options):
         }
     show(pd.DataFrame.from_dict(rows, orient="index"), 4)
     table = ranking.to_frame()
-    print(
-        f"Spearman, screen against forecast: {stats.spearmanr(table['screen'], table['criterion']).statistic:.3f}"
-    )
+    agreement = table["screen"].corr(table["criterion"], "spearman")
+    print(f"Spearman, screen against forecast: {agreement:.3f}")
 
 
 def planning_problem(seed, m, folded=0.0):
@@ -118,7 +116,7 @@ def one_shortlist(seed):
 
 
 def shortlist(options):
-    """The default shortlist, 10 of 36 pairs, against forecasts of every pair on other random numbers."""
+    """The default shortlist, 10 of 36 pairs, against forecasts of all on other random numbers."""
     found = resumable(one_shortlist, [(seed,) for seed in range(100)], options, "shortlist")
     show(
         found.groupby("bimodal").agg(
@@ -130,7 +128,7 @@ def shortlist(options):
 
 
 def one_closed_loop(seed, truths):
-    problem = Problem(2000 + seed, d=1, r=1 + seed % 2, m=6)
+    problem = Problem(2000 + seed, d=1, r=1 + seed % 2, m=6, related=seed % 4 >= 2)
     emulator = gc.fit_emulator(*problem.runs(), progress=False)
     model = gc.CalibrationModel(emulator, noise_sd=problem.noise_sd)
     even, pairs = (
@@ -165,12 +163,12 @@ def one_closed_loop(seed, truths):
 def closed_loop(options):
     """Plan, run the true simulator with a discrepancy that is no GP draw, and calibrate."""
     found = resumable(
-        one_closed_loop, [(s, 8) for s in range(options.loops)], options, "closed_loop"
+        one_closed_loop, [(s, 10) for s in range(options.loops)], options, "closed_loop"
     )
     squared = found.pivot_table("squared", "key", "plan")
     gaps = squared.sub(squared["ours"], axis=0)
     rmse = squared.mean() ** 0.5
-    print(f"{len(squared)} problems, 8 truths each")
+    print(f"{len(squared)} problems, 10 truths each")
     show(pd.DataFrame({"rmse": rmse, "stderr of gap to ours": gaps.sem() / (rmse + rmse["ours"])}))
 
 
@@ -187,7 +185,8 @@ def real_data(options):
         chosen = time.perf_counter()
         posterior = gc.calibrate(model, **(measured | {"y": measured["y"][list(ranking.best)]}))
         print(
-            f"{name}: fit and choice {chosen - began:.0f} s, calibration {time.perf_counter() - chosen:.0f} s"
+            f"{name}: fit and choice {chosen - began:.0f} s, "
+            f"calibration {time.perf_counter() - chosen:.0f} s"
         )
         print(ranking)
         forecast = ranking.forecasts[ranking.best].to_frame()[["prior_sd", "sd", "sd_stderr"]]

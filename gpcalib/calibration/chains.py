@@ -44,7 +44,7 @@ def explore(
 
 
 class ManyChains(MCMCKernel):
-    """Use as `MCMC(ManyChains(model), num_samples, warmup_steps=0)`; draws are `draw x chain x ...`.
+    """Use as `MCMC(ManyChains(model), num_samples, warmup_steps)`; draws are `draw x chain x ...`.
 
     Set-up tempers a population from the prior and fits a mixture to it. Each step then proposes
     jumps to fresh draws from the mixture, which also move between modes. Where jumps are seldom

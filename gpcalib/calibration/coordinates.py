@@ -13,7 +13,7 @@ from torch.distributions import Distribution, biject_to, constraints, transforms
 from gpcalib.numerics.gaussian import LOG_TWO_PI
 from gpcalib.numerics.random import seeded
 
-__all__ = ["Coordinates", "cast", "exact_family", "exact_coordinates", "general_coordinates"]
+__all__ = ["Coordinates", "cast", "exact_coordinates", "exact_family", "general_coordinates"]
 
 
 def cast(item: Any, device: torch.device) -> Any:
@@ -68,7 +68,7 @@ class Coordinates(NamedTuple):
             return self.inner.inv(_sample(self.base, scores.shape[:-1])).reshape(scores.shape)
 
 
-def _sample(distribution: Distribution, shape: Sequence[int]) -> Tensor:
+def _sample(distribution: Distribution, shape: torch.Size) -> Tensor:
     if not isinstance(distribution, dist.LKJCholesky):
         return distribution.sample(shape)
     # Torch's LKJ draws do not follow its density beyond two dimensions, so use the C-vine.
@@ -111,7 +111,8 @@ def general_coordinates(distribution: Distribution, device: torch.device) -> Coo
         linear = LowerCholeskyAffine(distribution.loc, distribution.scale_tril)
         return Coordinates(len(distribution.loc), linear)
     # Torch reports a transformed distribution's support wrongly, so work with what it transforms.
-    base, outer = distribution, []
+    base: Any = distribution
+    outer: list[transforms.Transform] = []
     while isinstance(base, dist.TransformedDistribution) and not base.base_dist.batch_shape:
         base, outer = base.base_dist, [*base.transforms, *outer]
     support = base.support

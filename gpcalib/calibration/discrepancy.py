@@ -114,7 +114,7 @@ def _scales(
 def _correlation(stated: Any, pattern: Any, emulator: Emulator) -> tuple[Prior, Tensor]:
     """The site, and the pattern that it multiplies. An LKJ site is a flattened root instead."""
     m, device = emulator.num_outputs, emulator.scale.device
-    is_matrix = isinstance(stated, list | tuple) or getattr(stated, "ndim", 0)
+    is_matrix = isinstance(stated, list | tuple) or int(getattr(stated, "ndim", 0)) > 0
     is_lkj = isinstance(stated, Distribution) and len(stated.event_shape) > 1
     if (is_matrix or is_lkj) and pattern is not None:
         raise ValueError("pattern goes with a correlation that is one number or its distribution")

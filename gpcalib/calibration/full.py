@@ -1,7 +1,8 @@
 """`method="full"`: the emulator's hyperparameters as further unknowns.
 
-The joint likelihood of runs and measurements factors as p(Yᵐ | ω) p(Σ | ω, Yᵐ) p(Yᵉ | Yᵐ, Σ, ω, θ, φ),
-with B integrated out. The middle term is an inverse Wishart, sampled through Bartlett's factor.
+With B integrated out, the joint likelihood of runs and measurements factors as
+p(Yᵐ | ω) p(Σ | ω, Yᵐ) p(Yᵉ | Yᵐ, Σ, ω, θ, φ). The middle term is an inverse Wishart, sampled
+through Bartlett's factor.
 """
 
 from collections.abc import Sequence
@@ -44,8 +45,8 @@ class SampledEmulator:
             if rows > _MAX_ROWS or k > min(_MAX_GROUP, fit.process.runs.dof - 2):
                 raise ValueError(
                     f"method='full' takes at most {_MAX_ROWS} rows of runs, and at most "
-                    f"{_MAX_GROUP} responses in a group, fewer than its runs; there are {rows} rows "
-                    f"and {k} responses. Use the default method, or fit with groups='separate'"
+                    f"{_MAX_GROUP} responses in a group, fewer than its runs; there are {rows} "
+                    f"rows and {k} responses. Use the default method, or groups='separate'"
                 )
             # Eigenvectors have no usable gradient, so crossed runs are factored densely.
             runs = self.runs[number] = recipe.arrange(emulator.runs, fit.responses, cross=False)

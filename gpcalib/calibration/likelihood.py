@@ -88,7 +88,7 @@ class Likelihood:
         self.scale = model.emulator.scale[self.index]
         self.spare = design.spare(len(model.responses))[self.index]
         self.replicated = bool(self.spare.any())
-        self.noise_share = (design.known == 0) / design.count
+        self.noise_share = (design.known == 0) / design.repeats
         self.pattern = model.pattern[self.index][:, self.index]
         self.bins = self._pack(coupled)
         self.layout = self._lay_out()

@@ -14,12 +14,12 @@ __all__ = ["Design", "Measurements", "read_measurements", "reduce_measurements"]
 
 
 class Design(NamedTuple):
-    """N entries, each the mean of `count` measurements of one response at one setting."""
+    """N entries, each the mean of `repeats` measurements of one response at one setting."""
 
     x: Tensor  # (batch x) n x d, on the unit scale
     response: Tensor
     setting: Tensor
-    count: Tensor
+    repeats: Tensor
     known: Tensor  # the standardised variance of the mean, or 0 where the model's noise applies
 
     @classmethod
@@ -47,7 +47,7 @@ class Design(NamedTuple):
 
     def spare(self, responses: int) -> Tensor:
         """The degrees of freedom of each response's sum of squares about its means."""
-        extra = (self.count - 1) * (self.known == 0)
+        extra = (self.repeats - 1) * (self.known == 0)
         return extra.new_zeros(responses).index_add(0, self.response, extra)
 
 

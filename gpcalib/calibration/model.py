@@ -70,7 +70,7 @@ class CalibrationModel(Tabular):
             **sites,
             "noise_sd": noise_prior(noise_sd, emulator),
         }
-        self.kernel = discrepancy.kernel if discrepancy else None
+        self.kernel: Any = discrepancy.kernel if discrepancy else None
         if isinstance(self.kernel, Kernel):
             self.kernel = copy.deepcopy(self.kernel).to(self.device, torch.float64)
             self.kernel.requires_grad_(False)
@@ -144,7 +144,7 @@ class CalibrationModel(Tabular):
     def draw(
         self, count: int, seed: int, unknowns: Unknowns | None = None, skip: int = 0
     ) -> Values:
-        """Quasi-random draws from the prior, each `count x length`. Vary `skip` for further ones."""
+        """Quasi-random draws from the prior, each `count x length`; `skip` gives further ones."""
         unknowns = unknowns or Unknowns(self.priors)
         seed, skip = (substream(seed, skip), 0) if self.constraint else (seed, skip)
         for total in (count, 4 * count, 32 * count, 256 * count + 1024):
@@ -177,7 +177,6 @@ class CalibrationModel(Tabular):
         """R_δ among `... x n x d` settings on the unit scale."""
         if isinstance(self.kernel, str):
             return correlation(self.kernel, x, x, lengthscale)
-        assert self.kernel is not None
         with LIBRARY_LOCK:
             return self.kernel(x / lengthscale.unsqueeze(-2)).to_dense()
 

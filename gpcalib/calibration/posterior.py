@@ -119,13 +119,13 @@ class Posterior(Tabular):
         return Reality(self.predictor(draws))
 
     def to_arviz(self) -> Any:
-        """ArviZ's `InferenceData` (0.x) or `DataTree` (1.x): each parameter, and uncertain sites."""
+        """ArviZ's `InferenceData` (0.x) or `DataTree` (1.x) of θ and the uncertain sites."""
         import arviz
 
         theta, *others = self.draws.items()
-        arrays = dict(zip(self.model.parameters, theta[1].unbind(-1), strict=True))
-        arrays |= {name: value for name, value in others if (value != value[0, 0]).any()}
-        arrays = {name: value.cpu().numpy() for name, value in arrays.items()}
+        sites = dict(zip(self.model.parameters, theta[1].unbind(-1), strict=True))
+        sites |= {name: value for name, value in others if (value != value[0, 0]).any()}
+        arrays = {name: value.cpu().numpy() for name, value in sites.items()}
         dims = {
             "discrepancy_sd": "response",
             "noise_sd": "response",

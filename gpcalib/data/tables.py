@@ -192,7 +192,7 @@ def _as_array(data: Any, argument: str) -> np.ndarray:
     if isinstance(data, Tensor):
         return data.detach().cpu().double().numpy()
     if isinstance(data, np.ma.MaskedArray):
-        return data.astype(float).filled(np.nan)
+        return np.ma.filled(data.astype(float), np.nan)
     try:
         return np.asarray(data)
     except ValueError as error:

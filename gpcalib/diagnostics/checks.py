@@ -3,6 +3,7 @@
 import dataclasses
 import textwrap
 from functools import partial
+from typing import Any
 
 import pandas as pd
 import torch
@@ -107,11 +108,12 @@ def check(posterior: Posterior, *, seed: int | None = 0, progress: bool | None =
 
     concerns = {}
     for i, name in enumerate(names):
+        end = "upper" if side[i] else "lower"
         findings = {
             f"the data remove only {max(contraction[i], 0):.0%} of its prior variance": (
                 contraction[i] < _LEAST_CONTRACTION
             ),
-            f"{at_bound[i]:.0%} of its mass is at the {('lower', 'upper')[side[i]]} end of its prior": (
+            f"{at_bound[i]:.0%} of its mass is at the {end} end of its prior": (
                 at_bound[i] > _MOST_AT_EDGE
             ),
             f"it moves by {shift[i]:.1f} sd if {causes[i]}": shift[i] > _MOST_SHIFT,
@@ -161,7 +163,7 @@ def _rival_models(model: CalibrationModel) -> dict[str, CalibrationModel]:
         changes |= {"smoother": ("lengthscale", 3.0), "rougher": ("lengthscale", 1 / 3)}
     rivals = {}
     for word, (field, factor) in changes.items():
-        beliefs = [_times(belief, factor) for belief in getattr(discrepancy, field)]
+        beliefs: Any = [_times(belief, factor) for belief in getattr(discrepancy, field)]
         stated = dataclasses.replace(discrepancy, **{field: beliefs})
         rivals[f"the discrepancy is believed three times {word}"] = model.replace(
             discrepancy=stated

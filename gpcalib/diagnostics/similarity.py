@@ -1,4 +1,4 @@
-"""The angle between a discrepancy and the simulator's curves (Loeppky, Welch and Williams, 2007)."""
+"""The angle between a discrepancy and the simulator's curves, after Loeppky et al. (2007)."""
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ _MAX_POINTS = 1000
 
 
 def project(curves: Tensor, delta: Tensor, tolerance: float = RANK_TOLERANCE) -> Tensor:
-    """Pδ for `n x curves` and `... x n`, keeping singular values above `tolerance` of the largest."""
+    """Pδ for `n x curves` and `... x n`; `tolerance` is as in `similarity_angle`."""
     if not 0 <= tolerance < 1:
         raise ValueError(f"tolerance must lie in [0, 1), not {tolerance!r}")
     basis, values, _ = torch.linalg.svd(curves, full_matrices=False)
@@ -32,7 +32,7 @@ def _angle(curves: Tensor, delta: Tensor, tolerance: float) -> Tensor:
 def similarity_angle(
     curves: TableLike, delta: TableLike, *, tolerance: float = RANK_TOLERANCE
 ) -> Tensor:
-    """φ in degrees, with cos φ = ‖Pδ‖/‖δ‖: 0 where the curves can mimic δ, and 90 where they cannot.
+    """φ in degrees, with cos φ = ‖Pδ‖/‖δ‖: 0 if the curves can mimic δ, and 90 if they cannot.
 
     Args:
         curves: the simulator at n settings, with one column for each θ.

@@ -72,7 +72,8 @@ class Emulator(GaussianModel):
     ) -> Moments:
         """At `... x n x d` and `... x (n or 1) x r`, both on the unit scale.
 
-        With `nugget`, which needs one θ for all n, the covariance includes any variation too rough to emulate.
+        With `nugget`, which needs one θ for all n, the covariance includes any variation that is
+        too rough to emulate.
         """
 
     def mean(self, x: Tensor, theta: Tensor, responses: Sequence[int]) -> Tensor:

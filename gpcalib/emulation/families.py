@@ -97,14 +97,14 @@ class _Caller(torch.nn.Module):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__()
         self.kernel = kernel
-        self.register_buffer("zero", torch.zeros((), dtype=torch.float64, device=kernel.device))
 
     def forward(self, *points: Tensor) -> Tensor:
         """The kernel's matrix at two sets of points, or its log prior at none."""
         if points:
             return self.kernel(*points).to_dense()
         priors = self.kernel.named_priors()
-        return sum((p.log_prob(read(owner)).sum() for _, owner, p, read, _ in priors), self.zero)
+        terms = (prior.log_prob(read(owner)).sum() for _, owner, prior, read, _ in priors)
+        return sum(terms, torch.zeros((), dtype=torch.float64, device=self.kernel.device))
 
 
 Family = ProductFamily | UserFamily

@@ -72,7 +72,7 @@ class _Member:
                 )
         self.shift, self.stretch = bounds.new_zeros(1, 1), bounds.new_ones(1, 1)
         transform = getattr(model, "outcome_transform", None)
-        if type(transform) is Standardize:
+        if transform is not None and type(transform) is Standardize:
             self.shift, self.stretch = transform.means.mT, transform.stdvs.mT
             del model.outcome_transform
         coupled = isinstance(model, MultiTaskGP) or not hasattr(model, "_aug_batch_shape")

@@ -57,8 +57,8 @@ class CrossValidation(Tabular):
 
     def plot(self, axes: Any = None) -> Any:
         """Predicted against simulated, with 95% intervals; one axes for each response."""
-        arrays = (t.cpu().numpy() for t in (self.simulated, self.simulated - self.errors, self.sd))
-        return plots.held_out(*arrays, self.responses, axes)
+        simulated, errors, sd = (t.cpu().numpy() for t in (self.simulated, self.errors, self.sd))
+        return plots.held_out(simulated, simulated - errors, sd, self.responses, axes)
 
     def _caption(self) -> str:
         return "Cross-validation, leaving out one run at a time"

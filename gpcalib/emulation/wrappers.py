@@ -1,6 +1,7 @@
 """`as_emulator`: a user's own function or BoTorch model in place of Module 1."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
 
 import torch
 from botorch.models.deterministic import DeterministicModel
@@ -14,7 +15,7 @@ from gpcalib.emulation.foreign import Foreign
 
 __all__ = ["WrappedEmulator", "as_emulator"]
 
-Source = Callable[[Tensor, Tensor], Tensor] | Model
+Source: TypeAlias = Callable[[Tensor, Tensor], Tensor] | Model
 Ranges = Mapping[str, tuple[float, float]]
 
 
@@ -70,7 +71,7 @@ class WrappedEmulator(Emulator):
 
     def cost(self, settings: int, responses: Sequence[int]) -> int:
         if self.foreign is None:
-            return super().cost(settings, self.groups)
+            return super().cost(settings, range(self.num_outputs))
         # A call into BoTorch has a large fixed cost, so chunks are larger than the cache.
         return self.foreign.cost(settings) // 8
 

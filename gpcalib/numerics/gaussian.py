@@ -29,7 +29,7 @@ def eye_like(matrix: Tensor) -> Tensor:
 
 
 def cholesky(matrix: Tensor) -> Tensor:
-    """The lower factor. Members that rounding made indefinite get jitter relative to their diagonal.
+    """The lower factor. Members that rounding made indefinite get relative jitter.
 
     Jitter goes only to those members, so a result never depends on the rest of its batch.
     A member that still fails is NaN.

@@ -54,7 +54,7 @@ def log_sum_exp(values: Tensor, dim: int) -> Tensor:
 
 
 class WeightedSums:
-    """Running sums of weighted statistics for each problem, kept apart for several sets of nodes."""
+    """Running sums of weighted statistics for each problem, and each of several sets of nodes."""
 
     def __init__(self, sets: int, problems: int, statistics: int, like: Tensor) -> None:
         self.top = like.new_full((problems,), -1e35)

@@ -90,7 +90,7 @@ class ResponseSubsetAcquisition(AcquisitionFunction):
 
 
 class DesignAcquisition(AcquisitionFunction):
-    """−log(criterion) of measuring `responses` at the settings `batch x q x d`, in the user's units.
+    """−log(criterion) of measuring `responses` at settings `batch x q x d`, in the user's units.
 
     The covariance is the screen's: (C⁻¹ + JᵀK⁻¹J)⁻¹ averaged over fixed draws of θ and φ. It is
     exact for a linear simulator with fixed hyperparameters, differentiable, and the same at every

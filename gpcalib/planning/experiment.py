@@ -122,9 +122,9 @@ class Proposal:
 
     def feasible_draws(self, count: int, seed: int) -> Tensor:
         """Draws that meet the model's constraint, so that a small population cannot start empty."""
-        kept, drawn = [], 0
-        while sum(map(len, kept)) < count:
-            z, drawn = self.draw(count, seed, drawn), drawn + count
+        kept: list[Tensor] = []
+        while sum(len(part) for part in kept) < count:
+            z = self.draw(count, seed, len(kept) * count)
             kept.append(z[self.model.feasible(self.unknowns.decode(z)[0]["theta"])])
         return torch.cat(kept)[:count]
 
@@ -165,7 +165,7 @@ def simulate(
         scores.append(normal[:, :n])
     white = torch.cat(scores, -1)[:, layout.entries]
 
-    pieces, means, average = [], [], 0
+    pieces, means, average = [], [], white.new_zeros(())
     for rows in torch.arange(count, device=model.device).split(likelihood.chunk()):
         values = select(truth, rows)
         mean, covariance = likelihood.emulated(likelihood.moments(values["theta"]))

@@ -1,4 +1,4 @@
-"""The likelihood linearised in θ at some nodes: Fisher information, and the covariance it implies."""
+"""The likelihood linearised in θ: Fisher information, and the covariance that it implies."""
 
 import torch
 from torch import Tensor

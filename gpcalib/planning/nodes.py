@@ -42,7 +42,7 @@ class NodeSource:
         self.membership, blocks = membership(proposal, likelihood), len(likelihood.bins)
         self.owned = self.membership.any(-1)
         widest = int(self.membership.sum(0).max()) * (nest and proposal.mixture is None)
-        wanted = min(widest, 4) * (2 if blocks == 1 else 6)
+        wanted = min(widest, 4) * (1 if blocks == 1 else 6)
         self.inner = 2 ** (wanted - 1).bit_length() if widest else 1
         self.blocks = blocks if self.inner > 1 else 1
         # Hyperparameters spread wider than their prior, for the replicates in its tails.

@@ -13,7 +13,7 @@ __all__ = ["Options"]
 
 
 class Options:
-    """Subsets of exactly `size` within any budget, or with no size, those that exhaust the budget."""
+    """Subsets of exactly `size` within any budget; with no size, those that use up the budget."""
 
     def __init__(
         self,

@@ -33,7 +33,7 @@ class Problem(NamedTuple):
 
     def rows(self, index: Tensor | tuple[Tensor, None]) -> "Problem":
         data = self.data._replace(means=self.data.means[index], squares=self.data.squares[index])
-        errors = self.errors and Errors(*(t if t is None else t[index] for t in self.errors))
+        errors = self.errors and Errors._make(t if t is None else t[index] for t in self.errors)
         return self._replace(data=data, truth=self.truth[index], errors=errors)
 
     def log_likelihood(self, values: Values, rows: Tensor) -> Tensor:

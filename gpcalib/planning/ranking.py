@@ -72,8 +72,8 @@ class Ranking(Tabular):
     def plot(self, ax: Any = None) -> Any:
         """The criterion of the leading subsets, with two standard errors."""
         table = self.to_frame().head(25)
-        columns = (table[name].to_numpy() for name in ("criterion", "stderr", "tied"))
-        return plots.ranking(list(table["responses"]), *columns, self.criterion, ax)
+        value, stderr, tied = (table[name].to_numpy() for name in ("criterion", "stderr", "tied"))
+        return plots.ranking(list(table["responses"]), value, stderr, tied, self.criterion, ax)
 
     def _shown(self) -> pd.DataFrame:
         """With many parameters, the audit is cut down to the worst coverage."""
@@ -92,7 +92,7 @@ class Ranking(Tabular):
 def rank(
     study: Study, options: Options, subsets: list[Subset], screen: dict[Subset, float]
 ) -> Ranking:
-    """Subsets that stopped early are placed by how they compared with the best on their replicates."""
+    """A subset that stopped early is placed by its gap to the best on its own replicates."""
     most = max(map(study.count, subsets))
     best = min((s for s in subsets if study.count(s) == most), key=study.value)
     entries = []

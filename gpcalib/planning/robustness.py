@@ -112,7 +112,10 @@ def ranking_robustness(
     scenarios = tuple(itertools.product(map(float, sd), map(float, lengths)))
     studies = []
     for share, length in scenarios:
-        stated = {"sd": (share * model.emulator.scale).tolist(), "lengthscale": length}
+        stated: dict[str, Any] = {
+            "sd": (share * model.emulator.scale).tolist(),
+            "lengthscale": length,
+        }
         discrepancy = dataclasses.replace(model.resolved_discrepancy() or Discrepancy(), **stated)
         experiment = Experiment(model.replace(discrepancy=discrepancy), x)
         judged = Criterion(experiment, criterion, parameters)

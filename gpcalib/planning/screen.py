@@ -12,7 +12,7 @@ from gpcalib.kernels.kronecker import Cells
 from gpcalib.numerics.gaussian import LOG2_E, cholesky, whiten
 from gpcalib.numerics.parallel import checkpoint, chunk_size, run_tasks
 from gpcalib.planning.criteria import Criterion
-from gpcalib.planning.experiment import Experiment, select
+from gpcalib.planning.experiment import Experiment
 from gpcalib.planning.linearised import Linearised
 from gpcalib.planning.study import Subset
 
@@ -81,10 +81,6 @@ class Screen:
         likelihood, values = self.linearised.likelihood, self.experiment.draw(_CLOUD, self.seed)
         means = torch.cat([likelihood.mean(t) for t in values["theta"].split(likelihood.chunk())])
         typical = {name: v.median(0).values if v.dim() > 1 else v for name, v in values.items()}
-        if (
-            values.get("discrepancy_correlation", means[0, :1, 0]).shape[-1] > 1
-        ):  # a median of matrix roots is no root
-            typical["discrepancy_correlation"] = select(values, 0)["discrepancy_correlation"]
         return (
             self.experiment.scaled(values["theta"]),
             means.nan_to_num(),

@@ -74,7 +74,8 @@ class Search:
         return kept
 
     def _exchange(self) -> None:
-        options, tried = self.options, set()
+        options = self.options
+        tried: set[Subset] = set()
         for _ in range(_MAX_EXCHANGES):
             ordered = self._best(s for s in self.scores if len(s) == (options.size or len(s)))
             width = max(1, self.effort // (4 * len(ordered[0]) * len(options.optional)))

@@ -111,7 +111,7 @@ class SharedNodes:
                 checkpoint()
                 own = slice(start, start + step)
                 nodes = self._nodes(select(values, own), log_weight[own])
-                # Single precision halves the work, and serves where the weights keep their accuracy.
+                # Single precision halves the work, and serves where the weights stay accurate.
                 safe = [
                     dtype for dtype in features if nodes.size * torch.finfo(dtype).eps < _ROUNDING
                 ]

@@ -21,7 +21,8 @@ def _window(posterior: np.ndarray, prior: np.ndarray) -> tuple[float, float]:
 def _marginal(ax: Any, posterior: np.ndarray, prior: np.ndarray) -> None:
     window = _window(posterior, prior)
     ax.hist(posterior, 30, density=True, color=MAIN, alpha=0.85, label="posterior")
-    height, edges = np.histogram(prior, 32, np.quantile(prior, [0.002, 0.998]), density=True)
+    low, high = np.quantile(prior, [0.002, 0.998])
+    height, edges = np.histogram(prior, 24, (low, high), density=True)
     ax.stairs(height, edges, color=MUTED, linewidth=1.8, label="prior")
     ax.set(xlim=window, yticks=[])
 

@@ -55,7 +55,7 @@ def _section(excess: Tensor, young: Tensor, law: _Hardening) -> tuple[Tensor, Te
     moment = 3 * _SECTION_MODULUS * (core + (stress * strain * measure).sum(-1)) / outer**2
     stored = (core + (stress**2 * measure).sum(-1) / young) / 2
     dissipated = (work * measure).sum(-1)
-    return moment, *(WIDTH * DEPTH * energy / outer for energy in (stored + dissipated, dissipated))
+    return moment, WIDTH * DEPTH * (stored + dissipated) / outer, WIDTH * DEPTH * dissipated / outer
 
 
 def _excess_stress(moment: Tensor, young: Tensor, law: _Hardening) -> Tensor:

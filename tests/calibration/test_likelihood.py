@@ -42,10 +42,17 @@ def dense(emulator, x, theta, sigma, lengthscale, noise, offset=0.0):
 @pytest.mark.parametrize(
     ("stated", "correlation"),
     [
-        ({}, np.eye(3)),
+        ({"correlation": 0}, np.eye(3)),
+        ({"correlation": 0.5, "pattern": CORRELATION}, (CORRELATION + np.eye(3)) / 2),
         ({"correlation": CORRELATION}, CORRELATION),
         ({"correlation": 0.3, "mean": "constant"}, np.where(np.eye(3), 1, 0.3)),
-        ({"kernel": gpytorch.kernels.RBFKernel().double().initialize(lengthscale=1.0)}, np.eye(3)),
+        (
+            {
+                "kernel": gpytorch.kernels.RBFKernel().double().initialize(lengthscale=1.0),
+                "correlation": 0,
+            },
+            np.eye(3),
+        ),
     ],
 )
 def test_against_a_dense_gaussian_of_every_measurement(emulator, stated, correlation, ragged):

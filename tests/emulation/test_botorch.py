@@ -35,7 +35,7 @@ def single(y, **options):
 
 
 def conditioned(prior, noise, centre, scale):
-    """From the standardised prior covariance of both responses in turn at `BOTH`, with zero mean."""
+    """From the standardised zero-mean prior covariance of both responses in turn at `BOTH`."""
     seen, new = np.r_[:12, 15:27], np.r_[12:15, 27:30]
     prior = prior.detach().numpy().copy()
     prior[seen, seen] += noise.detach().numpy().repeat(12)
@@ -119,7 +119,7 @@ def test_one_output_and_deterministic_models_calibrate_and_plan():
     )
     posterior = gc.calibrate(model, NEW[:, :1], source.posterior(NEW).mean, ess=200)
     assert posterior.interval()[0] < 0.3 < posterior.interval()[1]
-    assert 0.85 < gc.preposterior(model, NEW[:, :1], "a", replicates=200).coverage
+    assert gc.preposterior(model, NEW[:, :1], "a", replicates=200).coverage > 0.85
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,7 @@ def test_ctrl_c_stops_the_workers_within_a_few_sweeps(two_threads, monkeypatch):
 
 
 def test_importing_loads_nothing_optional():
-    program = "import sys, gpcalib as gc; gc.calibrate, gc.select_responses, gc.check, gc.save; print(*sys.modules)"
+    program = "import sys; from gpcalib import *; print(*sys.modules)"
     loaded = subprocess.run(
         [sys.executable, "-c", program], capture_output=True, text=True, check=True
     )

@@ -171,7 +171,7 @@ def test_what_next_when_the_past_data_conflict_with_the_model(prior, misfit, noi
 def test_nested_nodes_agree_with_tempering(monkeypatch):
     problem = Linear(1, m=3, n=3, correlation=0)
     model, x = (
-        problem.model.replace(discrepancy=gc.Discrepancy(), noise_sd=None),
+        problem.model.replace(discrepancy=gc.Discrepancy(correlation=0), noise_sd=None),
         problem.x[[0, 0, 1, 2]],
     )
     nested = gc.preposterior(model, x, problem.names, replicates=150).variances[:, 0]
