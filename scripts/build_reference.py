@@ -1,0 +1,93 @@
+"""Write docs/reference.md from the docstrings. A test checks that the stored page is current."""
+
+import inspect
+import re
+from functools import cached_property
+from pathlib import Path
+
+import gpcalib as gc
+from gpcalib.calibration.prediction import Prediction
+from gpcalib.calibration.program import Program
+from gpcalib.diagnostics.checks import Check
+from gpcalib.diagnostics.sensitivity import Sensitivity
+from gpcalib.emulation.fitted import FittedEmulator
+from gpcalib.emulation.validation import CrossValidation
+from gpcalib.planning.budget import Front
+from gpcalib.planning.design import Plan
+from gpcalib.planning.robustness import Robustness
+
+PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
+
+# Results that users read but never construct.
+RESULTS = (
+    gc.Emulator, FittedEmulator, CrossValidation, gc.Posterior, Prediction, Program, gc.Forecast,
+    gc.Ranking, Front, Plan, Robustness, Check, Sensitivity, gc.problems.SuiteProblem,
+)  # fmt: skip
+SECTIONS = {
+    "emulation": "Emulators",
+    "calibration": "Calibration",
+    "planning": "Planning",
+    "diagnostics": "Diagnostics",
+    "storage": "Saving and loading",
+    "kernels": "`gpcalib.kernels`",
+    "problems": "`gpcalib.problems`",
+    "numerics": "Errors",
+}
+# Members that only the package itself calls.
+INTERNAL = {
+    "arguments", "cost", "dependent", "discrepancy_correlation", "draw", "feasible", "likeness",
+    "locate_parameters", "mean", "moments", "predictor", "priors", "refit", "setup", "split", "survey",
+    "unknowns", "work", "work_harder", "chunk", "forward", "custom_fit", "likelihood",
+}  # fmt: skip
+
+
+def signature(item):
+    stated = [p for p in inspect.signature(item).parameters.values() if p.name != "self"]
+    bare = inspect.Signature([p.replace(annotation=p.empty) for p in stated])
+    return re.sub(
+        r"Discrepancy\(.*?\)", "Discrepancy()", re.sub(r"<function .*? at \w+>", "...", str(bare))
+    )
+
+
+def markdown(item):
+    text = inspect.cleandoc(item.__doc__)
+    text = re.sub(r"^(Args|Attributes|Raises):$", r"*\1*\n", text, flags=re.MULTILINE)
+    text = re.sub(r"^    (\w[\w, ]*): ", r"- `\1`: ", text, flags=re.MULTILINE)
+    return re.sub(r"^        ", "  ", text, flags=re.MULTILINE)
+
+
+def entry(item):
+    called = item not in RESULTS and item is not gc.ConvergenceError
+    lines = [
+        f"### {item.__name__}",
+        *[f"`{item.__name__}{signature(item)}`" for _ in range(called)],
+        markdown(item),
+    ]
+    for name, member in vars(item).items() if inspect.isclass(item) else ():
+        is_property = isinstance(member, property | cached_property)
+        member = getattr(member, "__func__", member)
+        public = not name.startswith("_") and name not in INTERNAL
+        if public and (is_property or inspect.isfunction(member)) and member.__doc__:
+            lines.append(
+                f"**`.{name}{'' if is_property else signature(member)}`** {markdown(member)}"
+            )
+    return "\n\n".join(lines)
+
+
+def page():
+    modules = gc, gc.kernels, gc.problems
+    items = [getattr(module, name) for module in modules for name in module.__all__]
+    items = [item for item in items if not inspect.ismodule(item) and item not in RESULTS] + list(
+        RESULTS
+    )
+    parts = ["# Reference", "Built from the docstrings by `python scripts/build_reference.py`."]
+    for layer, title in SECTIONS.items():
+        parts += [
+            f"## {title}",
+            *(entry(item) for item in items if item.__module__.split(".")[1] == layer),
+        ]
+    return "\n\n".join(parts) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
