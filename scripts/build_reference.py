@@ -37,7 +37,7 @@ SECTIONS = {
 INTERNAL = {
     "arguments", "cost", "dependent", "discrepancy_correlation", "draw", "feasible", "likeness",
     "locate_parameters", "mean", "moments", "predictor", "priors", "refit", "setup", "split", "survey",
-    "unknowns", "work", "work_harder", "chunk", "forward", "custom_fit", "likelihood",
+    "unknowns", "work", "work_harder", "chunk", "position", "scaled", "forward", "custom_fit", "likelihood",
 }  # fmt: skip
 
 

@@ -13,7 +13,7 @@ import gpcalib as gc
 from gpcalib.planning.criteria import Criterion
 from gpcalib.planning.experiment import Experiment
 from gpcalib.planning.options import Options
-from gpcalib.planning.search import Search
+from gpcalib.planning.search import SubsetSearch
 from gpcalib.planning.selection import screen_search, shortlisted
 
 
@@ -69,7 +69,10 @@ def one_search(seed):
     )
     screen = screen_search(experiment, Criterion(experiment, "trace"), options, seed)[0]
     # The default effort would enumerate these, so the search gets what a large problem leaves it.
-    everything, search = Search(options, screen.local, 10**6), Search(options, screen.local, 50)
+    everything, search = (
+        SubsetSearch(options, screen.local, 10**6),
+        SubsetSearch(options, screen.local, 50),
+    )
     best, found = everything.run()[0], search.run()[0]
     singles = np.argsort(screen.local([(j,) for j in range(16)]))[:2]
     loss = everything.scores[found] / everything.scores[best] - 1

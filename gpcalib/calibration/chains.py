@@ -80,6 +80,11 @@ class ManyChains(MCMCKernel):
         self._jumps: list[tuple[Tensor, Tensor]] = []
 
     @property
+    def position(self) -> Tensor:
+        """Each chain's unconstrained coordinates."""
+        return self.state[:, 2 : 2 + self.potential.size]
+
+    @property
     def initial_params(self) -> dict[str, Tensor]:
         return self.potential.unpack(self.state[:, self.potential.size + 2 :])
 
@@ -109,7 +114,7 @@ class ManyChains(MCMCKernel):
             self._jump()
         if self.hamiltonian:
             self._glide()
-        self.history.append(self.state[:, 2 : 2 + self.potential.size])
+        self.history.append(self.position.clone())
         self.on_step()
         return self.initial_params
 
@@ -120,7 +125,7 @@ class ManyChains(MCMCKernel):
         visited = visited[:: math.ceil(len(visited) / 3072)]
         halves = zip(visited.chunk(2), self.particles.chunk(2), strict=True)
         self._learn(torch.cat([part for half in halves for part in half]))
-        self.state = self._states(self.state[:, 2 : 2 + self.potential.size])
+        self.state = self._states(self.position)
         self._jumps.clear()
         if self.hamiltonian:
             self._tune(1 + 64 // self.chains)
@@ -181,7 +186,7 @@ class ManyChains(MCMCKernel):
         leapfrogs = min(math.ceil(2.0 / step), _MAX_LEAPFROGS)
         # Unequal steps let a chain out of narrow necks, and avoid periodic orbits.
         steps = step * (1.2 - self.stream.uniform(self.chains, 1).square())
-        z, factor = self.state[:, 2 : 2 + self.potential.size], self.metric
+        z, factor = self.position, self.metric
         z, gain = trajectory(self.forces.log_density, z, factor, steps, leapfrogs, self.stream)
         trial = self._states(z)
         chance = (gain + trial[:, 0] - self.state[:, 0]).nan_to_num(-math.inf).clamp_max(0).exp()

@@ -79,7 +79,7 @@ class Likelihood:
         if len(design.response) > _MAX_ENTRIES or design.x.shape[-2] > MAX_SIDE:
             raise ValueError(
                 f"x has {design.x.shape[-2]} distinct settings and {len(design.response)} distinct "
-                f"measurements; the limits are {MAX_SIDE} and {_MAX_ENTRIES}"
+                f"measurements or candidates; the limits are {MAX_SIDE} and {_MAX_ENTRIES}"
             )
         self.model, self.design = model, design
         self.responses = sorted({*design.responses, *also})
@@ -134,7 +134,7 @@ class Likelihood:
         if side > MAX_SIDE:
             raise ValueError(
                 f"{side} distinct measurements depend on one another, and the limit is {MAX_SIDE}; "
-                "use fewer settings or responses, or state that the responses are independent"
+                "use fewer settings or responses"
             )
 
     @cached_property
@@ -193,6 +193,15 @@ class Likelihood:
         covariance = moments.covariance(layout.cells, layout.cells)
         return layout.masked(layout.cells.read(moments.mean)), layout.masked_matrix(covariance)
 
+    def averaged(self, theta: Tensor) -> tuple[Tensor, Tensor]:
+        """`emulated`, averaged over some rows of θ."""
+        mean = covariance = self.scale.new_zeros(())
+        for piece in theta.split(self.chunk()):
+            means, covariances = self.emulated(self.moments(piece))
+            mean = mean + means.nan_to_num().sum(0)
+            covariance = covariance + covariances.expand(*means.shape, -1).sum(0)
+        return mean / len(theta), covariance / len(theta)
+
     def discrepancy_covariance(self, errors: Errors, rows: Cells, columns: Cells) -> Tensor:
         """Entries of Σ_δ ⊗ R_δ, and of the offset's variance."""
         if errors.sigma is None or errors.lengthscale is None:
@@ -250,11 +259,17 @@ class Likelihood:
         return scores + (~self.layout.valid).to(scores).sum(-1) * LOG_TWO_PI / 2
 
     def log_prob(
-        self, data: Measurements, values: Values, emulator: Emulator | None = None
+        self,
+        data: Measurements,
+        values: Values,
+        emulator: Emulator | None = None,
+        errors: Errors | None = None,
     ) -> Tensor:
         """Of the standardised means and sums of squares; -inf where θ breaks the constraint."""
         emulated = self.emulated(self.moments(values["theta"], emulator))
-        return self.constrained(self.score(data, emulated, self.errors(values)), values["theta"])
+        return self.constrained(
+            self.score(data, emulated, errors or self.errors(values)), values["theta"]
+        )
 
     def constrained(self, log_prob: Tensor, theta: Tensor) -> Tensor:
         possible = ~log_prob.isnan()

@@ -173,6 +173,11 @@ class CalibrationModel(Tabular):
             return torch.diag(torch.stack(list(map(_variance, beliefs, drawn.diagonal()))))
         return drawn
 
+    def scaled(self, covariance: Tensor) -> Tensor:
+        """A covariance of the uncertain parameters alone, in units of the prior's sds."""
+        unit = self.prior_covariance.diagonal()[self.free].sqrt()
+        return covariance[self.free][:, self.free] / unit[:, None] / unit
+
     def discrepancy_correlation(self, x: Tensor, lengthscale: Tensor) -> Tensor:
         """R_δ among `... x n x d` settings on the unit scale."""
         if isinstance(self.kernel, str):

@@ -9,6 +9,7 @@ from gpcalib.calibration.likelihood import Errors, Likelihood
 from gpcalib.calibration.measurements import Measurements
 from gpcalib.calibration.priors import Values
 from gpcalib.numerics.optimise import minimise
+from gpcalib.numerics.parallel import chunk_size
 
 __all__ = ["Module2"]
 
@@ -28,19 +29,16 @@ class Module2:
         k = len(likelihood.responses)
         if k > _MAX_RESPONSES:
             raise ValueError(f"method='modular' takes at most {_MAX_RESPONSES} responses, not {k}")
-        mean = covariance = likelihood.scale.new_zeros(())
-        for theta in model.prior_samples[:_PRIOR_NODES].split(likelihood.chunk()):
-            means, covariances = likelihood.emulated(likelihood.moments(theta))
-            mean = mean + means.nan_to_num().sum(0) / _PRIOR_NODES
-            covariance = covariance + covariances.expand(*means.shape, -1).sum(0) / _PRIOR_NODES
-        self.averaged = mean, covariance
+        self.averaged = likelihood.averaged(model.prior_samples[:_PRIOR_NODES])
 
         smooth = model.discrepancy is not None
         inputs = len(model.emulator.input_space)
         self.sizes = [k * smooth, k * (k - 1) // 2 * smooth, inputs * smooth, k]
         self.below = torch.tril_indices(k, k, -1, device=model.device)
         table = [(math.log(0.1), -9, 2.5), (0, -4, 4), (math.log(2), -4, 6), (0, -9, 1)]
-        rows = mean.new_tensor(table).repeat_interleave(self.below.new_tensor(self.sizes), 0)
+        rows = likelihood.scale.new_tensor(table).repeat_interleave(
+            self.below.new_tensor(self.sizes), 0
+        )
         self.start, self.lower, self.upper = rows.mT.clone()
         self.start[-k:] = (
             model.priors["noise_sd"].typical[likelihood.index] / likelihood.scale
@@ -70,7 +68,14 @@ class Module2:
 
     def fit(self, data: Measurements) -> Tensor:
         """The estimates for a batch of data sets, each from the central start."""
-        return self._descend(data, self.start.repeat(len(data.means), 1))[0]
+        size = 8 * chunk_size(len(self.start) ** 2, self.start.device)
+        found = [
+            self._descend(
+                Measurements(data.design, means, squares), self.start.repeat(len(means), 1)
+            )[0]
+            for means, squares in zip(data.means.split(size), data.squares.split(size), strict=True)
+        ]
+        return torch.cat(found)
 
     def _descend(self, data: Measurements, start: Tensor) -> tuple[Tensor, Tensor]:
         def objective(raw: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -111,7 +111,7 @@ class Predictor:
     def marginals(self, x: Tensor, quantity: str, level: float) -> list[Tensor]:
         """The mean, sd, and ends of the central interval, each `n x m` in the user's units."""
         emulator, pieces = self.model.emulator, []
-        for points in x.split(_POINTS_AT_ONCE):
+        for points in x.split(max(1, min(_POINTS_AT_ONCE, 1024 // emulator.num_outputs))):
             means, variances = self.components(points, range(emulator.num_outputs), quantity)
             means, variances = means.flatten(1), variances.flatten(1).clamp_min(1e-300)
             sd = (variances.mean(0) + means.var(0, correction=0)).sqrt()

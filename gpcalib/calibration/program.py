@@ -59,8 +59,7 @@ class Program:
     def likeness(self, draws: Values) -> Callable[[], Values]:
         """The program with the emulator's covariance, its dearest part, held at its average."""
         likelihood, layout = self.likelihood, self.likelihood.layout
-        mean, covariance = likelihood.emulated(likelihood.moments(draws["theta"]))
-        average = covariance.expand(*mean.shape, -1).mean(0)
+        average = likelihood.averaged(draws["theta"])[1]
 
         def log_likelihood(values: Values) -> Tensor:
             mean = layout.masked(layout.cells.read(likelihood.mean(values["theta"])))

@@ -45,7 +45,7 @@ def sample(
     """Sample a Pyro model, such as one that extends `calibration_program`.
 
     Goes on until the site `theta` (or, without one, every site) has the effective sample size
-    `ess` and a split R-hat below max(1.01, 1 + 16/`ess`), and other sites one below 1.05.
+    `ess` and a split R-hat below max(1.01, 1 + 16/`ess`). Other sites may reach 1.05.
 
     Args:
         model: takes no arguments, and broadcasts over one leading batch dimension of its sites.

@@ -101,8 +101,7 @@ def check(posterior: Posterior, *, seed: int | None = 0, progress: bool | None =
     at_bound, side = tails[:, free].max(0)
     shift, causes = _shifts(posterior, resolve_seed(seed), progress)
     conflict_p, reason = conflict(posterior)
-    unit = model.prior_covariance.diagonal()[free].sqrt()
-    covariance = posterior.covariance[free][:, free] / unit[:, None] / unit
+    covariance = model.scaled(posterior.covariance)
     variances, directions = torch.linalg.eigh(covariance)
     contraction = posterior.contraction[free]
 
@@ -142,14 +141,19 @@ def _trade_offs(covariance: Tensor, names: tuple[str, ...]) -> dict[str, list[st
 
 def _shifts(posterior: Posterior, seed: int, progress: bool | None) -> tuple[Tensor, list[str]]:
     x, y, noise_sd = posterior.tables
-    rivals, means = _rival_models(posterior.model), []
-    with progress_bar("Checking", len(rivals), progress) as bar:
-        for model in rivals.values():
-            means.append(
-                calibrate(model, x, y, noise_sd=noise_sd, ess=400, seed=seed, progress=False).mean
-            )
-            bar.update()
-    moves = (torch.stack(means) - posterior.mean).abs() / posterior.sd
+    rivals = _rival_models(posterior.model)
+
+    def calibrated(model: CalibrationModel) -> Posterior:
+        bar.update()
+        return calibrate(model, x, y, noise_sd=noise_sd, ess=400, seed=seed, progress=False)
+
+    with progress_bar("Checking", None, progress) as bar:
+        # Compare like with like, or a change of method would be blamed on the prior.
+        base = posterior if posterior.method == "bayes" else calibrated(posterior.model)
+        moves = (
+            torch.stack([calibrated(model).mean - base.mean for model in rivals.values()]).abs()
+            / base.sd
+        )
     shift, which = moves[:, posterior.model.free].max(0)
     return shift, [list(rivals)[i] for i in which]
 

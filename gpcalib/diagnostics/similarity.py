@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 
 from gpcalib.calibration.posterior import Posterior
+from gpcalib.calibration.prediction import Predictor
 from gpcalib.data.tables import TableLike, align, read_table
 from gpcalib.numerics.gaussian import psd_root
+from gpcalib.numerics.parallel import chunk_size
 from gpcalib.numerics.random import Stream, evenly_spread, resolve_seed
 
 __all__ = ["RANK_TOLERANCE", "posterior_similarity", "project", "similarity_angle"]
@@ -84,6 +86,10 @@ def posterior_similarity(
         )
     theta = emulator.parameter_space.to_unit(model.prior_samples[:_CURVES]).unsqueeze(-2)
     curves = emulator.mean(space.to_unit(x), theta, responses).mT.flatten(1).mT
-    mean, covariance = posterior.predictor(draws).components(x, responses, "discrepancy", size)
-    scores = Stream(seed, x.device).normal(*mean.shape, 1)
-    return _angle(curves, (mean + (psd_root(covariance) @ scores).squeeze(-1))[:, 0], tolerance)
+    stream, sites, deltas = Stream(seed, x.device), posterior.thinned(draws), []
+    for rows in torch.arange(len(sites["theta"])).split(chunk_size(size**2 // 16, x.device)):
+        values = {name: value[rows] for name, value in sites.items()}
+        predictor = Predictor(model, posterior.data, values, posterior.method)
+        mean, covariance = predictor.components(x, responses, "discrepancy", size)
+        deltas.append(mean + (psd_root(covariance) @ stream.normal(*mean.shape, 1)).squeeze(-1))
+    return _angle(curves, torch.cat(deltas)[:, 0], tolerance)

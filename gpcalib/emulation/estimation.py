@@ -10,7 +10,7 @@ from torch import Tensor
 from gpcalib.emulation.families import Family, ProductFamily, UserFamily
 from gpcalib.emulation.process import Process
 from gpcalib.emulation.runs import Runs, arrange, distinct_rows
-from gpcalib.emulation.search import Search
+from gpcalib.emulation.search import MAX_STORED, Search
 
 __all__ = ["Group", "Recipe", "Training", "condition", "estimate"]
 
@@ -74,6 +74,10 @@ def estimate(
         for group in stated
         for kind in sorted({pattern[j] for j in group})
     ]
+    rows = len(distinct_rows(runs.theta)[0])
+    most = len(names) if sharing != "shared" else len(pools)
+    if sharing != "auto" and most * rows**2 > MAX_STORED:
+        raise ValueError(f"groups: {most} groups of {rows} runs are too many to hold; share more")
     arranged = [_usable(runs, recipe, pool, names) for pool in pools]
     fits = []
     for pool, whole in zip(pools, arranged, strict=True):
@@ -119,10 +123,9 @@ def _sigma(process: Process, plain: bool) -> tuple[Tensor, float]:
     dof = process.runs.dof
     if plain:
         return process.scatter / dof, 0.0
-    by_cell, by_run = (
-        (errors / variance.sqrt().unsqueeze(-1))[variance.isfinite()]
-        for errors, variance in (process.held_out(by_run=leave) for leave in (False, True))
-    )
+    errors, variance = process.held_out()
+    scores = errors / variance.sqrt().unsqueeze(-1)
+    by_cell, by_run = (each[each.isfinite().all(-1)] for each in scores)
     shrinkage = _best_shrinkage(process.scatter, by_cell, dof)
     # Held-out errors raise a variance in full, but lower it only halfway on the log scale:
     # they do not test the places between runs, where a kink can hide.

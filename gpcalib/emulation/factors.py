@@ -1,11 +1,19 @@
 """Factorisations of the runs' correlation R + gI, where R is a product of parts in x and in θ."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 from gpcalib.numerics.gaussian import cholesky, half_log_det, whiten
 
 __all__ = ["CrossedFactor", "DenseFactor"]
+
+
+def _foldable(by_x: Tensor, by_theta: Tensor, weights: Tensor) -> bool:
+    """Whether many θ share the settings, so that it pays to fold those into the weights first."""
+    shared = by_theta.shape[-2] == 1 and by_x.dim() == weights.dim() == 2
+    return shared and by_theta.shape[:-1].numel() >= weights.shape[-1]
 
 
 def _along(row: Tensor, matrices: Tensor) -> Tensor:
@@ -31,7 +39,7 @@ class DenseFactor:
 
     def project(self, by_x: Tensor, by_theta: Tensor, weights: Tensor) -> Tensor:
         """rᵀW for new points whose correlation with the runs is r."""
-        if by_theta.shape[-2] > 1 or by_x.dim() > 2 or weights.dim() > 2:
+        if not _foldable(by_x, by_theta, weights):
             return (by_x * by_theta) @ weights
         return _along(by_theta, by_x.mT.unsqueeze(-1) * weights.unsqueeze(-2))
 
@@ -43,8 +51,10 @@ class DenseFactor:
         white = white.reshape(cross.shape)
         return white.square().sum(-1, True) if cross.shape[-2] == 1 else white @ white.mT
 
-    def inverse_blocks(self, cells: Tensor) -> Tensor:
-        return torch.cholesky_inverse(self.root)[cells[:, :, None], cells[:, None, :]]
+    def inverse_blocks(self, cells: Tensor, size: int) -> Iterator[Tensor]:
+        """The blocks of (R + gI)⁻¹ for each row of `cells`, `size` rows at a time."""
+        inverse = torch.cholesky_inverse(self.root)
+        return (inverse[own[:, :, None], own[:, None, :]] for own in cells.split(size))
 
     def pull_back(
         self, by_x: Tensor, by_theta: Tensor, count: int, outer: Tensor
@@ -83,9 +93,11 @@ class CrossedFactor:
 
     def project(self, by_x: Tensor, by_theta: Tensor, weights: Tensor) -> Tensor:
         lines = weights.unflatten(0, (by_theta.shape[-1], -1))
-        if by_theta.shape[-2] == 1 and by_x.dim() == 2:
+        if _foldable(by_x, by_theta, weights):
             return _along(by_theta, by_x @ lines)
         lines = (by_theta @ lines.flatten(1)).unflatten(-1, lines.shape[1:])
+        if by_theta.shape[-2] == 1:
+            return by_x @ lines.squeeze(-3)
         return (by_x.unsqueeze(-1) * lines).sum(-2)
 
     def explained(self, by_x: Tensor, by_theta: Tensor) -> Tensor:
@@ -98,9 +110,9 @@ class CrossedFactor:
         white = (along_theta[..., None] * along_x[..., None, :] * self.precision.sqrt()).flatten(-2)
         return white @ white.mT
 
-    def inverse_blocks(self, cells: Tensor) -> Tensor:
-        diagonals = self.basis_theta.square() @ self.precision
-        return (self.basis_x * diagonals.unsqueeze(-2)) @ self.basis_x.mT
+    def inverse_blocks(self, cells: Tensor, size: int) -> Iterator[Tensor]:
+        diagonals = (self.basis_theta.square() @ self.precision).unsqueeze(-2)
+        return ((self.basis_x * own) @ self.basis_x.mT for own in diagonals.split(size))
 
     def pull_back(
         self, by_x: Tensor, by_theta: Tensor, count: int, outer: Tensor

@@ -47,7 +47,8 @@ def fit_emulator(
         nugget: the ratio of white variance to the process's. It is estimated by default.
         stochastic: whether the nugget is simulation noise, which calibration can ignore, or real
             variation too rough to emulate. By default it is noise only if repeated runs differ.
-        plain: the paper's estimate, with no priors, shrinkage or correction of the variance.
+        plain: maximise Eq. 4 with no priors, shrinkage or correction of the variance. With
+            `kernel="rbf"` and `groups="shared"` that is the paper's emulator.
         progress: show a bar always, never, or by default once the fit proves long.
     """
     check_choice(mean, ("constant", "linear"), "mean")

@@ -113,7 +113,7 @@ class FittedEmulator(Emulator, GP):
         """Leave out each run in turn, in closed form. A run is all the rows with one θ."""
         errors, variance = (torch.full_like(self.runs.y, torch.nan) for _ in range(2))
         for fit in self.fits:
-            error, unscaled = fit.process.held_out(by_run=True)
+            (_, error), (_, unscaled) = fit.process.held_out()
             row = fit.process.runs.row
             cells = row[row >= 0, None], row.new_tensor(fit.responses)
             errors[cells] = error[row >= 0]

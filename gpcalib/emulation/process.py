@@ -7,6 +7,7 @@ from gpcalib.emulation.factors import CrossedFactor, DenseFactor
 from gpcalib.emulation.families import Family
 from gpcalib.emulation.runs import Runs
 from gpcalib.numerics.gaussian import cholesky, eye_like, half_log_det, inverse_root
+from gpcalib.numerics.parallel import chunk_size
 
 __all__ = ["Process", "loss_and_gradient"]
 
@@ -81,19 +82,25 @@ class Process:
         doubt = doubt.contiguous()
         return mean, torch.addcmul(left, doubt, doubt.mT)
 
-    def held_out(self, *, by_run: bool) -> tuple[Tensor, Tensor]:
-        """Each cell's error `N x k` and unscaled variance `N`, when it or its run is left out."""
+    def held_out(self) -> tuple[Tensor, Tensor]:
+        """Errors `2 x N x k` and unscaled variances `2 x N`: leaving out each cell, and its run."""
         cells = self.runs.cells_by_run()
-        present = (cells >= 0) & (self.runs.row[cells] >= 0)
-        weights, trend = self.weights[cells].tensor_split([self.size], -1)
-        precision = self.factor.inverse_blocks(cells) - trend @ trend.mT
-        identity = eye_like(precision)
-        coupled = present[:, :, None] & present[:, None, :] & (by_run | (identity == 1))
-        covariance = torch.cholesky_inverse(cholesky(torch.where(coupled, precision, identity)))
-        errors = torch.full_like(self.runs.y, torch.nan)
-        errors[cells[present]] = (covariance @ weights)[present]
-        variance = torch.full_like(errors[:, 0], torch.nan)
-        variance[cells[present]] = covariance.diagonal(dim1=-2, dim2=-1)[present]
+        errors = self.runs.y.new_full((2, *self.runs.y.shape), torch.nan)
+        variance = errors[..., 0].clone()
+        size = chunk_size(cells.shape[-1] ** 2, cells.device)
+        for own, inverse in zip(
+            cells.split(size), self.factor.inverse_blocks(cells, size), strict=True
+        ):
+            present = (own >= 0) & (self.runs.row[own] >= 0)
+            weights, trend = self.weights[own].tensor_split([self.size], -1)
+            coupled = present[:, :, None] & present[:, None, :]
+            precision = torch.where(coupled, inverse - trend @ trend.mT, eye_like(inverse))
+            covariance = torch.cholesky_inverse(cholesky(precision))
+            alone, together = (t.diagonal(dim1=-2, dim2=-1) for t in (1 / precision, covariance))
+            errors[:, own[present]] = torch.stack(
+                [alone[..., None] * weights, covariance @ weights]
+            )[:, present]
+            variance[:, own[present]] = torch.stack([alone, together])[:, present]
         return errors, variance
 
 

@@ -14,8 +14,10 @@ from gpcalib.emulation.runs import Runs
 from gpcalib.numerics.optimise import minimise
 from gpcalib.numerics.parallel import chunk_size, run_tasks
 
-__all__ = ["NUGGET_FLOOR", "Search"]
+__all__ = ["MAX_STORED", "Search"]
 
+MAX_STORED = 2**29
+"""The most values in all the groups' factors."""
 NUGGET_FLOOR = 1e-10
 _NUGGET_STARTS = (1e-8, 1e-3, 1e-1)
 _PILOT_RUNS = 256
@@ -71,7 +73,9 @@ class Search:
 
         if sharing == "auto":
             occam = candidates.shape[-1] / 2 * math.log(runs.dof)
-            choice = _assign(self._losses(runs, candidates), occam)
+            choice = _assign(
+                self._losses(runs, candidates), occam, MAX_STORED // len(runs.theta) ** 2
+            )
         else:
             choice = torch.arange(count) * (sharing == "separate")
         groups, tasks = [], []
@@ -162,11 +166,11 @@ def _pilot(runs: Runs) -> Runs:
     )
 
 
-def _assign(losses: Tensor, occam: float) -> Tensor:
+def _assign(losses: Tensor, occam: float, most: int) -> Tensor:
     """Each response's candidate. A candidate is added while it gains more evidence than `occam`."""
     chosen = [int(losses.sum(-1).argmin())]
     while True:
         gain = (losses[chosen].amin(0) - losses).clamp_min(0).sum(-1)
-        if not gain.max() > occam:
+        if not gain.max() > occam or len(chosen) >= most:
             return torch.tensor(chosen)[losses[chosen].argmin(0).cpu()]
         chosen.append(int(gain.argmax()))

@@ -38,8 +38,8 @@ def as_emulator(
         responses: the names of the outputs, in order.
         device: where a function works. A model stays on its own device.
     """
-    if isinstance(source, torch.nn.Module) and device is None:
-        device = next((t.device for t in (*source.parameters(), *source.buffers())), None)
+    if isinstance(source, torch.nn.Module):
+        device = next((t.device for t in (*source.parameters(), *source.buffers())), device)
     device = torch.device(device or "cpu")
     spaces = Space.stated(inputs, "inputs", device), Space.stated(parameters, "parameters", device)
     names = (responses,) if isinstance(responses, str) else tuple(map(str, responses))

@@ -27,7 +27,7 @@ LIBRARY_LOCK = threading.RLock()
 
 def chunk_size(values_per_item: int, device: torch.device) -> int:
     """How many items to process at once."""
-    values = _CHUNK_VALUES if device.type == "cpu" else 256 * _CHUNK_VALUES
+    values = _CHUNK_VALUES if device.type == "cpu" else 32 * _CHUNK_VALUES
     return max(1, values // max(1, values_per_item))
 
 

@@ -39,7 +39,7 @@ def substream(seed: int, *keys: int) -> int:
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Borrow the global generator, for library code that takes no other."""
-    devices = [device] if device.type == "cuda" else []
+    devices = [torch.empty(0, device=device).device] if device.type == "cuda" else []
     with LIBRARY_LOCK, torch.random.fork_rng(devices):
         torch.default_generator.manual_seed(seed)
         for borrowed in devices:

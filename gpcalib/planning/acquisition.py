@@ -114,12 +114,10 @@ class DesignAcquisition(AcquisitionFunction):
     ) -> None:
         self.knowledge = knowledge = Knowledge(model)
         super().__init__(knowledge.model.emulator)
-        self.space, self.subset = (
-            knowledge.model.emulator.input_space,
-            knowledge.locate_responses(responses),
-        )
-        if not self.subset or not len(self.space):
-            raise ValueError("a design needs at least one response and one controllable input")
+        self.space = knowledge.model.emulator.input_space
+        self.subset = knowledge.locate_responses(responses)
+        if not len(self.space):
+            raise ValueError("the emulator has no inputs, so there are no settings to choose")
         self.criterion = Criterion(knowledge, criterion, parameters)
         self.draws = knowledge.draw(check_count(nodes, "nodes", 1, 65_536), resolve_seed(seed))
         self.set_X_pending(X_pending)

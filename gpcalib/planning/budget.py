@@ -9,14 +9,15 @@ import pandas as pd
 
 from gpcalib import plots
 from gpcalib.data.display import Tabular
+from gpcalib.data.names import check_count
 from gpcalib.data.tables import TableLike
 from gpcalib.numerics.parallel import progress_bar
 from gpcalib.numerics.random import resolve_seed
 from gpcalib.planning.criteria import Criterion, CriterionLike
 from gpcalib.planning.experiment import Experiment, Source
-from gpcalib.planning.options import Options
+from gpcalib.planning.options import MAX_SIZE, Options
 from gpcalib.planning.ranking import Ranking, rank
-from gpcalib.planning.search import Search
+from gpcalib.planning.search import SubsetSearch
 from gpcalib.planning.selection import screen_search
 from gpcalib.planning.study import Study, check_replicates
 
@@ -68,6 +69,7 @@ def cost_front(
     *,
     costs: Any = 1.0,
     budget: float = math.inf,
+    largest: int = 12,
     required: Any = (),
     excluded: Any = (),
     criterion: CriterionLike = "trace",
@@ -77,19 +79,20 @@ def cost_front(
     progress: bool | None = None,
     executor: Executor | None = None,
 ) -> Front:
-    """The best subset at each cost, over all sizes, up to `budget`.
+    """The best subset at each cost, over all sizes up to `largest` and costs up to `budget`.
 
-    The screens propose the front, thinned to about 16 points if it is longer, and forecasts
+    The screens propose the front, thinned to at most 26 points, and forecasts
     on common random numbers settle it. The arguments are those of `select_responses`.
     """
     experiment, seed = Experiment(model, x), resolve_seed(seed)
-    options = Options(experiment.model.responses, None, costs, budget, required, excluded)
+    largest = check_count(largest, "largest", 1, MAX_SIZE)
+    options = Options(experiment.model.responses, None, costs, budget, required, excluded, largest)
     judged = Criterion(experiment, criterion, parameters)
     study = Study(experiment, judged, "bayes", seed, executor=executor)
     count = check_replicates(replicates) or 200
     with progress_bar("Tracing the front", None, progress) as bar:
         screen, search = screen_search(experiment, judged, options, seed)
-        wide = Search(options, screen.confusion, effort=200)
+        wide = SubsetSearch(options, screen.confusion, effort=200)
         subsets = set()
         for each, most in ((search, _MOST_POINTS), (wide, _MOST_POINTS // 2)):
             each.run(every_size=True, exchange=False)

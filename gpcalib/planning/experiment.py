@@ -20,6 +20,8 @@ from gpcalib.numerics.random import Stream, sobol_normal, substream
 
 __all__ = ["Experiment", "Knowledge", "Proposal", "Replicates", "Source", "select", "simulate"]
 
+_MAX_ROWS = 20_000
+
 Source = CalibrationModel | Posterior
 
 
@@ -46,7 +48,7 @@ class Knowledge:
         self.centre = self.samples.mean(0)[model.free]
         self.unit = model.prior_covariance.diagonal()[model.free].sqrt()
         covariance = self.posterior.covariance if self.posterior else model.prior_covariance
-        self.covariance = covariance[model.free][:, model.free] / self.unit[:, None] / self.unit
+        self.covariance = model.scaled(covariance)
 
     def scaled(self, theta: Tensor) -> Tensor:
         return (theta[..., self.model.free] - self.centre) / self.unit
@@ -61,7 +63,9 @@ class Knowledge:
         return values
 
     def locate_responses(self, responses: Any) -> tuple[int, ...]:
-        return tuple(sorted(locate(responses, self.model.responses, "responses", "response")))
+        if not (found := locate(responses, self.model.responses, "responses", "response")):
+            raise ValueError("responses is empty; name at least one")
+        return tuple(sorted(found))
 
     def draw(self, count: int, seed: int, skip: int = 0) -> Values:
         """Values of every unknown. Sites that the model fixes have no batch."""
@@ -95,6 +99,12 @@ class Experiment(Knowledge):
         space = self.model.emulator.input_space
         self.settings, row = distinct_rows(space.to_unit(space.settings(x)))
         self.count = torch.bincount(row)
+        if len(row) > _MAX_ROWS:
+            raise ValueError(f"x has {len(row)} rows; the limit for a plan is {_MAX_ROWS}")
+
+    def side(self, size: int) -> int:
+        """The number of entries when `size` responses are measured."""
+        return self.past_entries + size * len(self.settings)
 
     def design(self, responses: Sequence[int]) -> Design:
         return self.after(Design.crossing(self.settings, responses, self.count))
@@ -162,7 +172,7 @@ def simulate(
         )
         noise = truth["noise_sd"][..., j] / model.emulator.scale[j]
         squares[:, j] = normal[:, n:].square().sum(-1) * noise.square()
-        scores.append(normal[:, :n])
+        scores.append(normal[:, :n].clone())
     white = torch.cat(scores, -1)[:, layout.entries]
 
     pieces, means, average = [], [], white.new_zeros(())

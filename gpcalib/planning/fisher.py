@@ -46,8 +46,6 @@ def fisher_information(
     check_choice(kind, ("expected", "observed"), "kind")
     experiment = Experiment(model, x)
     subset = experiment.locate_responses(responses)
-    if not subset:
-        raise ValueError("responses is empty; name at least one")
     if kind == "observed" and experiment.past is not None:
         raise ValueError("kind='observed' starts from a model, not from a posterior")
     nodes = check_count(nodes, "nodes", 1, 1_000_000)

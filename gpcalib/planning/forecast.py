@@ -127,8 +127,6 @@ def preposterior(
     """
     experiment = Experiment(model, x)
     subset = experiment.locate_responses(responses)
-    if not subset:
-        raise ValueError("responses is empty; name at least one")
     fixed = (
         None
         if theta is None

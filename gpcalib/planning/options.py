@@ -9,7 +9,9 @@ from gpcalib.data.names import check_count, listing, locate
 from gpcalib.data.tables import by_name
 from gpcalib.planning.study import Subset
 
-__all__ = ["Options"]
+__all__ = ["MAX_SIZE", "Options"]
+
+MAX_SIZE = 100
 
 
 class Options:
@@ -23,6 +25,7 @@ class Options:
         budget: float | None = None,
         required: Any = (),
         excluded: Any = (),
+        largest: int | None = None,
     ) -> None:
         self.names, self.priced = names, costs is not None
         self.required = tuple(sorted(locate(required, names, "required", "response")))
@@ -43,7 +46,11 @@ class Options:
         if budget is not None and not (isinstance(budget, Real) and budget >= 0):
             raise ValueError(f"budget must be a non-negative number, not {budget!r}")
         least = max(1, len(self.required))
-        self.size = None if size is None else check_count(size, "size", least, len(self.candidates))
+        self.size = (
+            None
+            if size is None
+            else check_count(size, "size", least, min(len(self.candidates), MAX_SIZE))
+        )
         # The slack lets 0.1 + 0.2 meet a budget of 0.3.
         self.budget = math.inf if budget is None else budget * (1 + 1e-9)
         self.optional = sorted(
@@ -57,6 +64,11 @@ class Options:
                 f"budget {budget:g} is too small: the cheapest choice costs {cheapest:g}"
             )
 
+        self.largest = self.size or max(largest or MAX_SIZE, least)
+        cheap = (*self.required, *self.optional)[: MAX_SIZE + 1]
+        if not (size or largest) and len(cheap) > MAX_SIZE and self.cost(cheap) <= self.budget:
+            raise ValueError(f"budget {budget:g} buys more than the limit of {MAX_SIZE} responses")
+
     def cost(self, subset: Subset) -> float:
         return float(sum(self.costs[j] for j in subset))
 
@@ -66,8 +78,8 @@ class Options:
     def viable(self, subset: Subset) -> bool:
         """Whether the subset is, or can be filled up to, an allowed one."""
         short = (self.size or len(subset)) - len(subset)
-        if short < 0 or self.budget == math.inf:
-            return short >= 0
+        if len(subset) > self.largest or self.budget == math.inf:
+            return len(subset) <= self.largest
         filling = [j for j in self.optional[: len(subset) + short] if j not in subset][:short]
         return self.cost((*subset, *filling)) <= self.budget
 
@@ -84,7 +96,7 @@ class Options:
         """Every viable subset, once."""
         subset = self.required if subset is None else subset
         yield subset
-        if len(subset) != self.size:
+        if len(subset) < self.largest:
             for grown in self.additions(subset, after):
                 yield from self.walk(grown, (set(grown) - set(subset)).pop())
 

@@ -43,20 +43,16 @@ class Problem(NamedTuple):
         """The targets' conditional means and variances, stacked in the last dimension."""
         return self._in_chunks(Problem._predictions, values, rows)
 
-    def _errors(self, values: Values) -> Errors:
-        return self.errors or self.likelihood.errors(values)
-
     def _log_likelihood(self, values: Values) -> Tensor:
-        likelihood = self.likelihood
-        emulated = likelihood.emulated(likelihood.moments(values["theta"]))
-        score = likelihood.score(self.data, emulated, self._errors(values))
-        return likelihood.constrained(score, values["theta"])
+        return self.likelihood.log_prob(self.data, values, errors=self.errors)
 
     def _predictions(self, values: Values) -> Tensor:
         assert self.targets is not None
         likelihood = self.likelihood
         y, moments = likelihood.layout.arrange(self.data.means), likelihood.moments(values["theta"])
-        mean, covariance = self.targets.predict(moments, self._errors(values), y)
+        mean, covariance = self.targets.predict(
+            moments, self.errors or likelihood.errors(values), y
+        )
         return torch.stack([mean[..., 0], covariance[..., 0, 0]], -1)
 
     def _in_chunks(

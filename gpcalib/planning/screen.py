@@ -87,9 +87,6 @@ class Screen:
             likelihood.errors(typical),
         )
 
-    def side(self, size: int) -> int:
-        return self.experiment.past_entries + size * len(self.experiment.settings)
-
     def _score(
         self, subsets: Sequence[Subset], score: Callable[[Layout], Tensor], held: int
     ) -> list[float]:
@@ -100,9 +97,11 @@ class Screen:
 
         tasks = []
         for size, alike in groupby(subsets, len):
-            self.linearised.likelihood.check_size(self.side(size))
+            self.linearised.likelihood.check_size(self.experiment.side(size))
             members = list(alike)
-            step = chunk_size((held + self.nodes * self.side(size) ** 2) // 2, self.design.x.device)
+            step = chunk_size(
+                (held + self.nodes * self.experiment.side(size) ** 2) // 2, self.design.x.device
+            )
             tasks += [partial(run, members[i : i + step]) for i in range(0, len(members), step)]
         return [value for values in run_tasks(tasks) for value in values]
 

@@ -7,12 +7,12 @@ from itertools import islice
 from gpcalib.planning.options import Options
 from gpcalib.planning.study import Subset
 
-__all__ = ["Search"]
+__all__ = ["SubsetSearch"]
 
 _MAX_EXCHANGES = 20
 
 
-class Search:
+class SubsetSearch:
     """Scores every allowed subset if that takes about `effort` scores or fewer.
 
     Otherwise grows the best few of each size, then exchanges members until none helps.

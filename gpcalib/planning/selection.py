@@ -14,7 +14,7 @@ from gpcalib.planning.experiment import Experiment, Source
 from gpcalib.planning.options import Options
 from gpcalib.planning.ranking import Ranking, rank
 from gpcalib.planning.screen import Screen
-from gpcalib.planning.search import Search
+from gpcalib.planning.search import SubsetSearch
 from gpcalib.planning.study import Study, Subset, check_replicates
 
 __all__ = ["race", "screen_search", "select_responses", "shortlisted"]
@@ -78,11 +78,13 @@ def select_responses(
 
 def screen_search(
     experiment: Experiment, criterion: Criterion, options: Options, seed: int
-) -> tuple[Screen, Search]:
+) -> tuple[Screen, SubsetSearch]:
     """A coarse screen, and a search on its local score with as much effort as that allows."""
     screen = Screen(experiment, criterion, options.candidates, _SEARCH_NODES, substream(seed, 2))
-    side = screen.side(options.size or min(len(options.candidates), 6))
-    return screen, Search(options, screen.local, effort=max(1000, 3_000_000 // (200 + side**2)))
+    side = experiment.side(options.size or min(len(options.candidates), 6))
+    return screen, SubsetSearch(
+        options, screen.local, effort=max(1000, 3_000_000 // (200 + side**2))
+    )
 
 
 def shortlisted(
@@ -94,12 +96,12 @@ def shortlisted(
     leading = found[: max(_RESCORED, 2 * count)]
     distant: list[Subset] = []
     if len(found) > count > 1:
-        wide = Search(options, coarse.confusion, effort=200)
+        wide = SubsetSearch(options, coarse.confusion, effort=200)
         wide.visit(leading)
         distant = wide.run(exchange=False)[:count]
         leading = sorted({*leading, *distant}, key=lambda subset: (len(subset), subset))
     members = sorted({j for subset in leading for j in subset})
-    nodes = max(_SEARCH_NODES, min(_FINAL_NODES, 2**19 // coarse.side(len(leading[-1])) ** 2))
+    nodes = max(_SEARCH_NODES, min(_FINAL_NODES, 2**19 // experiment.side(len(leading[-1])) ** 2))
     fine = Screen(experiment, criterion, members, nodes, substream(seed, 2))
     scores = {subset: search.scores[subset] for subset in found}
     scores |= dict(zip(leading, fine.local(leading), strict=True))

@@ -102,9 +102,9 @@ class SharedNodes:
             + self.white.shape[-1] * self.sizes[-1]
         )
         step = 2 ** (chunk_size(held // 2, active.device).bit_length() - 1)
-        features = {
-            dtype: self.features[active].to(dtype) for dtype in (torch.float32, torch.float64)
-        }
+        # A lower setting would let torch multiply float32 with fewer bits than it has.
+        single = [torch.float32] * (torch.get_float32_matmul_precision() == "highest")
+        features = {dtype: self.features[active].to(dtype) for dtype in (*single, torch.float64)}
         for first in range(0, count, _DRAWN_AT_ONCE):
             values, log_weight = self.source.draw(min(count, _DRAWN_AT_ONCE), seed, skip + first)
             for start in range(0, len(log_weight), step):

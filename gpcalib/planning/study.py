@@ -30,6 +30,15 @@ def check_replicates(replicates: int | None) -> int | None:
     return None if replicates is None else check_count(replicates, "replicates", 2, _MAX_REPLICATES)
 
 
+def _run_batch(
+    problem: tuple[Experiment, Subset, Criterion, str], rows: range, theta: Tensor | None, seed: int
+) -> Outcomes:
+    truth = problem[0].draw(len(rows), substream(seed, 0), rows.start)
+    if theta is not None:
+        truth["theta"] = theta[[row % len(theta) for row in rows]]
+    return analyse(*problem, truth, substream(seed, 1, rows.start))
+
+
 class Study:
     """Holds each subset's outcomes, and adds replicates on request.
 
@@ -62,32 +71,21 @@ class Study:
 
     def extend(self, subsets: Sequence[Subset], total: int, bar: tqdm | None = None) -> None:
         """Bring each subset up to `total` replicates."""
-        owners, tasks, truths = [], [], {}
+        owners, tasks = [], []
         for subset in subsets:
-            side = self.experiment.past_entries + len(subset) * len(self.experiment.settings)
-            size = min(_BATCH, max(32, _BATCH_VALUES // max(side, 1) ** 2))
+            size = min(_BATCH, max(2, _BATCH_VALUES // self.experiment.side(len(subset)) ** 2))
             for start in range(self.count(subset), total, size):
-                key = start, min(size, total - start)
-                if key not in truths:
-                    truths[key] = self._truth(*key)
                 problem = self.experiment, subset, self.criterion, self.method
-                tasks.append(
-                    partial(analyse, *problem, truths[key], substream(self.seed, 1, start))
-                )
+                rows = range(start, min(start + size, total))
+                tasks.append(partial(_run_batch, problem, rows, self.theta, self.seed))
                 owners.append(subset)
         if bar is not None:
             bar.total = bar.n + len(tasks)
         done = run_tasks(tasks, executor=self.executor, on_done=lambda: bar is None or bar.update())
-        for subset in dict.fromkeys(owners):
-            parts = [self.outcomes[subset]] if subset in self.outcomes else []
-            parts += [part for owner, part in zip(owners, done, strict=True) if owner == subset]
-            self.outcomes[subset] = Outcomes.join(parts)
-
-    def _truth(self, start: int, count: int) -> dict[str, Tensor]:
-        truth = self.experiment.draw(count, substream(self.seed, 0), start)
-        if self.theta is not None:
-            truth["theta"] = self.theta[torch.arange(start, start + count) % len(self.theta)]
-        return truth
+        parts = {subset: [self.outcomes[subset]] if self.count(subset) else [] for subset in owners}
+        for subset, part in zip(owners, done, strict=True):
+            parts[subset].append(part)
+        self.outcomes |= {subset: Outcomes.join(each) for subset, each in parts.items()}
 
     def work(self, subset: Subset, total: int) -> float:
         """What bringing a subset up to `total` replicates would take, at most."""

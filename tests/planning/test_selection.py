@@ -8,7 +8,7 @@ from scipy import stats
 
 import gpcalib as gc
 from gpcalib.planning.options import Options
-from gpcalib.planning.search import Search
+from gpcalib.planning.search import SubsetSearch
 from tests.reference import Linear, close, function_model, within
 
 
@@ -132,7 +132,7 @@ def test_search_without_enumeration(seed):
         list(map(str, range(16))), *((4, None, None) if seed % 2 else (None, costs, 8))
     )
     allowed = [s for s in options.walk() if options.complete(s)]
-    search = Search(options, score, effort=300)
+    search = SubsetSearch(options, score, effort=300)
     best = search.run()[0]
     assert len(list(options.walk())) > 600
     assert best in allowed
