@@ -34,11 +34,11 @@ SECTIONS = {
     "numerics": "Errors",
 }
 # Members that only the package itself calls.
-INTERNAL = {
-    "arguments", "cost", "dependent", "discrepancy_correlation", "draw", "feasible", "likeness",
-    "locate_parameters", "mean", "moments", "predictor", "priors", "refit", "setup", "split", "survey",
-    "unknowns", "work", "work_harder", "chunk", "position", "scaled", "forward", "custom_fit", "likelihood",
-}  # fmt: skip
+INTERNAL = """
+    arguments chunk cost custom_fit dependent discrepancy_correlation draw feasible forward
+    likelihood likeness locate_parameters mean moments position predictor priors refit scaled
+    setup split survey unknowns work work_harder
+""".split()  # noqa: SIM905
 
 
 def signature(item):

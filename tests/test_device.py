@@ -37,11 +37,12 @@ def test_results_follow_the_device_and_agree_with_the_cpus(beam):
     within(found["mean"], expected["mean"], torch.hypot(found["error"], expected["error"]))
 
 
-def test_the_default_dtype_changes_nothing(beam):
+def test_the_default_dtype_and_inference_mode_change_nothing(beam):
     expected = pipeline(beam, "cpu")
     torch.set_default_dtype(torch.float64)
     try:
-        found = pipeline(beam, "cpu")
+        with torch.inference_mode():
+            found = pipeline(beam, "cpu")
     finally:
         torch.set_default_dtype(torch.float32)
     for name in ("information", "design", "modular"):

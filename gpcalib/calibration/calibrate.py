@@ -19,6 +19,7 @@ from gpcalib.numerics.random import resolve_seed, substream
 __all__ = ["calibrate", "calibration_program"]
 
 
+@torch.inference_mode(False)
 def calibration_program(
     model: CalibrationModel,
     x: TableLike,
@@ -33,9 +34,10 @@ def calibration_program(
     """
     if not isinstance(model, CalibrationModel):
         raise TypeError(f"model must be a CalibrationModel, not {type(model).__name__}")
-    return Program(model, read_measurements(model.emulator, x, y, noise_sd), method)
+    return Program(model, read_measurements(model, x, y, noise_sd), method)
 
 
+@torch.inference_mode(False)
 @torch.no_grad()
 def calibrate(
     model: CalibrationModel,

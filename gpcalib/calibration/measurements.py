@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gpcalib.calibration.model import CalibrationModel
 from gpcalib.data.tables import Table, TableLike, align, read_columns, read_per_cell
 from gpcalib.emulation.base import Emulator
 from gpcalib.emulation.runs import distinct_rows
@@ -60,9 +61,10 @@ class Measurements(NamedTuple):
 
 
 def read_measurements(
-    emulator: Emulator, x: TableLike, y: TableLike, noise_sd: Any = None
+    model: CalibrationModel, x: TableLike, y: TableLike, noise_sd: Any = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Settings, responses and known noise sds in the user's units, less the empty rows."""
+    emulator = model.emulator
     table = read_columns(y, emulator.responses, "y", subset=True)
     settings = emulator.input_space.read(x, "x", rows=len(table.values))
     align(settings, table)
@@ -73,9 +75,23 @@ def read_measurements(
     settings.require_complete(kept)
     noise = read_per_cell(noise_sd, table, y, "noise_sd")
     noise.refuse((noise.values <= 0) & measured, "but it must be positive")
+    _refuse_impossible(model, table, noise)
     tables: tuple[Table, ...] = settings, table, noise
     x, y, noise_sd = (t.values.to(emulator.scale)[kept.to(emulator.scale.device)] for t in tables)
     return x, y, noise_sd
+
+
+def _refuse_impossible(model: CalibrationModel, y: Table, noise_sd: Table) -> None:
+    """Values that no θ, discrepancy or noise could give are most likely in other units."""
+    if model.discrepancy and model.discrepancy.mean == "constant":
+        return
+    emulator = model.emulator
+    sites = (model.priors[name] for name in ("noise_sd", "discrepancy_sd") if name in model.priors)
+    allowed = noise_sd.values.to(emulator.scale).nan_to_num() + sum(
+        p.spread_of_values.amax(0) for p in sites
+    )
+    far = (y.values.to(allowed) - emulator.centre).abs() > 25 * emulator.scale + 8 * allowed
+    y.refuse(far, "far beyond anything that the model could give; check its units")
 
 
 def reduce_measurements(emulator: Emulator, x: Tensor, y: Tensor, noise_sd: Tensor) -> Measurements:

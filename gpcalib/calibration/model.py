@@ -47,6 +47,7 @@ class CalibrationModel(Tabular):
             such as `lambda p: p["inner"] < p["outer"]`. The prior is truncated to those.
     """
 
+    @torch.inference_mode(False)
     def __init__(
         self,
         emulator: Emulator,

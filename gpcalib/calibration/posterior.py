@@ -14,7 +14,7 @@ from gpcalib.calibration.model import CalibrationModel
 from gpcalib.calibration.prediction import Prediction, Predictor, Reality
 from gpcalib.calibration.priors import Values
 from gpcalib.data.display import Tabular
-from gpcalib.data.names import check_choice, check_count
+from gpcalib.data.names import check_choice, check_count, listing
 from gpcalib.data.tables import TableLike
 
 __all__ = ["Estimates", "Posterior"]
@@ -163,7 +163,8 @@ class Posterior(Tabular):
 
     def _caption(self) -> str:
         count = int(self.tables[1].isfinite().sum())
-        return f"Posterior from {count} measurements (method {self.method!r})"
+        names = listing(self.model.responses[j] for j in self.data.design.responses)
+        return f"Posterior from {count} measurements of {names} (method {self.method!r})"
 
 
 def _check_level(level: float) -> None:

@@ -31,6 +31,7 @@ class Chains(NamedTuple):
     r_hat: dict[str, Tensor]
 
 
+@torch.inference_mode(False)
 def sample(
     model: Callable[[], Any],
     *,

@@ -1,7 +1,7 @@
 """Reading tables as people hold them into float64 tensors."""
 
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from itertools import pairwise, product
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -110,8 +110,13 @@ def read_per_cell(data: TableLike, like: Table, source: TableLike, argument: str
     model, model_named = _as_frame(source, like.argument, like.names)
     own = [str(c) for c in model.columns if str(c) in like.names] if model_named else like.names
     frame, named = _as_frame(data, argument, own)
-    if not named and frame.shape[1] == len(own):
+    lone = isinstance(data, pd.Series) and len(frame) > 1 and str(data.name) not in like.names
+    if (lone or not named) and frame.shape[1] == len(own):
         frame = frame.set_axis(list(own), axis=1)
+    columns = set(map(str, frame.columns))
+    for name, column in product(set(own) - columns, columns - set(like.names)):
+        if column.startswith(name):
+            raise ValueError(f"{argument} has a column {column!r}; name it {name!r}, like y's")
     table = read_columns(frame, like.names, argument, subset=True)
     if not isinstance(data, pd.DataFrame | pd.Series):
         table = table._replace(labels=None)
@@ -165,14 +170,14 @@ def _as_frame(data: TableLike, argument: str, names: Sequence[str]) -> tuple[pd.
         data = pd.DataFrame(data)
     if isinstance(data, Mapping):
         columns = {
-            name: value
-            if isinstance(value, pd.Series)
-            else np.atleast_1d(_as_array(value, argument))
+            name: value if isinstance(value, pd.Series) else _as_array(value, argument)
             for name, value in data.items()
         }
-        if len({len(column) for column in columns.values()}) > 1:
+        lengths = {len(column) for column in columns.values() if column.ndim}
+        if len(lengths) > 1:
             raise ValueError(f"{argument} has columns of different lengths")
-        data = pd.DataFrame(columns)
+        rows = max(lengths, default=1)
+        data = pd.DataFrame({n: c if c.ndim else np.full(rows, c) for n, c in columns.items()})
     if isinstance(data, pd.Series):
         is_row = any(str(label) in names for label in data.index) and str(data.name) not in names
         data = data.to_frame().T if is_row else data.to_frame()

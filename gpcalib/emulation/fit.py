@@ -20,6 +20,7 @@ __all__ = ["fit_emulator"]
 _MAX_RESPONSES = 2000
 
 
+@torch.inference_mode(False)
 def fit_emulator(
     x: TableLike,
     theta: TableLike,

@@ -1,6 +1,6 @@
 """`as_emulator`: a user's own function or BoTorch model in place of Module 1."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, KeysView, Mapping, Sequence, Set
 from typing import TypeAlias
 
 import torch
@@ -19,6 +19,7 @@ Source: TypeAlias = Callable[[Tensor, Tensor], Tensor] | Model
 Ranges = Mapping[str, tuple[float, float]]
 
 
+@torch.inference_mode(False)
 def as_emulator(
     source: Source,
     *,
@@ -30,9 +31,9 @@ def as_emulator(
     """Use a cheap simulator, or a model that is already fitted, as the emulator.
 
     Args:
-        source: a torch function `f(x, theta)` from `... x d` and `... x r` to `... x m`, which may
-            be called from several threads. Or a fitted BoTorch model over the columns `[x, θ]`,
-            with its transforms; it is copied. Both work in the user's units.
+        source: a torch function `f(x, theta)` from `... x d` and `... x r` to `... x m`, which gets
+            float64 tensors, perhaps from several threads. Or a fitted BoTorch model over the
+            columns `[x, θ]`, with its transforms; it is copied. Both work in the user's units.
         inputs: each input's `(low, high)`, in the order of the columns.
         parameters: the same for the calibration parameters.
         responses: the names of the outputs, in order.
@@ -42,6 +43,8 @@ def as_emulator(
         device = next((t.device for t in (*source.parameters(), *source.buffers())), device)
     device = torch.device(device or "cpu")
     spaces = Space.stated(inputs, "inputs", device), Space.stated(parameters, "parameters", device)
+    if isinstance(responses, Set) and not isinstance(responses, KeysView):
+        raise TypeError("responses must be in the order of the outputs, which a set does not have")
     names = (responses,) if isinstance(responses, str) else tuple(map(str, responses))
     if not spaces[1].names or not names:
         raise ValueError("parameters and responses must each have at least one name")
@@ -95,7 +98,14 @@ class WrappedEmulator(Emulator):
         if isinstance(self.source, Model):
             y = self.source.posterior(torch.cat([x, theta], -1)).mean
         else:
-            y = self.source(x, theta)
+            try:
+                y = self.source(x, theta)
+            except Exception as error:
+                error.add_note(
+                    f"source was called with float64 x {tuple(x.shape)} and theta "
+                    f"{tuple(theta.shape)}; take columns as x[..., 0]"
+                )
+                raise
         expected = (*x.shape[:-1], self.num_outputs)
         if isinstance(y, Tensor) and self.num_outputs == 1 and y.shape == expected[:-1]:
             y = y.unsqueeze(-1)

@@ -47,6 +47,7 @@ class Plan(Tabular):
         return f"Measure {' + '.join(self.responses)} at"
 
 
+@torch.inference_mode(False)
 def plan_experiment(
     model: Source,
     settings: int,

@@ -22,6 +22,7 @@ __all__ = ["fisher_information"]
 _CURVATURE_STEP = 1e-2  # of the prior's sd
 
 
+@torch.inference_mode(False)
 @torch.no_grad()
 def fisher_information(
     model: Source,

@@ -101,6 +101,7 @@ class Forecast(Tabular):
         return f"Forecast for {listing(self.responses)}, from {self.replicates} replicates"
 
 
+@torch.inference_mode(False)
 def preposterior(
     model: Source,
     x: TableLike,

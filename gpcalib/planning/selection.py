@@ -3,6 +3,7 @@
 from concurrent.futures import Executor
 from typing import Any
 
+import torch
 from tqdm.auto import tqdm
 
 from gpcalib.data.names import check_count
@@ -28,6 +29,7 @@ _RESOLUTION = 0.02  # of the best criterion
 _LEVEL_TOLERANCE = 0.06
 
 
+@torch.inference_mode(False)
 def select_responses(
     model: Source,
     x: TableLike,
@@ -51,7 +53,7 @@ def select_responses(
     Args:
         model: a `CalibrationModel`, or a `Posterior` to choose what to measure next.
         size: how many responses to measure.
-        costs, budget: a cost for each response (1 by default), and the most to spend.
+        costs, budget: a cost for every response, and the most to spend. Without costs, each is 1.
         required, excluded: responses that every subset, or none, must hold.
         criterion: `"trace"`, `"determinant"`, `"max_eigenvalue"` or a function, of the expected
             posterior covariance divided by the prior's sds; or a `PredictionVariance`.

@@ -60,7 +60,7 @@ def bands(
             )
         ax.set(xlabel=plain(labels[0]), ylabel=plain(name, 20))
         if not labels[0]:
-            ax.set_xticks([])
+            ax.set(xticks=[], xlim=(-0.2, 1))
     max(axes, key=lambda ax: len(ax.get_legend_handles_labels()[1])).legend(
         frameon=False, fontsize="small"
     )

@@ -27,11 +27,13 @@ def save(item: Any, path: str | os.PathLike[str]) -> None:
     wrapped simulator, a GPyTorch kernel or a constraint must be handed to `load` again.
     """
     if type(item) not in KINDS.values():
-        raise TypeError(f"cannot save a {type(item).__name__}; the call is save(item, path)")
+        kinds = "an emulator, model, posterior or plan"
+        raise TypeError(f"item must be {kinds}, not a {type(item).__name__}")
     tensors: dict[str, Tensor] = {}
     tree = json.dumps(flatten(item, tensors, describe))
     metadata = {"gpcalib": str(FORMAT_VERSION), "tree": tree, "sha256": _checksum(tree, tensors)}
     path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         with open(draft := Path(folder, path.name), "wb") as file:
             file.write(safetensors.torch.save(tensors, metadata))
@@ -40,6 +42,7 @@ def save(item: Any, path: str | os.PathLike[str]) -> None:
         draft.replace(path)
 
 
+@torch.inference_mode(False)
 def load(
     path: str | os.PathLike[str],
     *,

@@ -62,6 +62,22 @@ def test_forms_of_known_noise(beam, beam_model):
     ).equal(expected)
 
 
+def test_known_noise_is_never_dropped_silently(beam, beam_model):
+    table = beam.measure()[["force", *PAIR]]
+    mixed = statistics(beam_model, table, table, noise_sd={"strain": 1e-5, "angle": [1e-3] * 11})
+    assert mixed.equal(
+        statistics(beam_model, table, table, noise_sd={"strain": 1e-5, "angle": 1e-3})
+    )
+    named = statistics(
+        beam_model, table, table["angle"], noise_sd=pd.Series([1e-3] * 11, name="sd")
+    )
+    assert named.equal(statistics(beam_model, table, table["angle"], noise_sd=1e-3))
+    with pytest.raises(ValueError, match="'angle_sd'; name it 'angle'"):
+        statistics(
+            beam_model, table, table, noise_sd=pd.DataFrame({"strain": [1], "angle_sd": [1]})
+        )
+
+
 def changed(table, column, value):
     table = table.astype({column: object})
     table.loc[3, column] = value
@@ -81,6 +97,7 @@ MISTAKES = {
     "far outside the simulated range": lambda t: (t / 1000, t),
     "more than once": lambda t: (t, t[["strain", "strain"]]),
     "no measurements": lambda t: (t, t * np.nan),
+    "far beyond anything": lambda t: (t, t.assign(angle=1e3 * t["angle"])),
     "x is None": lambda t: (None, t),
 }
 

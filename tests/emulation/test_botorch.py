@@ -139,6 +139,11 @@ def test_unusable_sources_are_refused(source, message):
         gc.as_emulator(source, **RANGES, responses=["a", "b"])
 
 
+def test_a_set_of_responses_has_no_order():
+    with pytest.raises(TypeError, match="a set does not have"):
+        gc.as_emulator(lambda x, t: x + t, **RANGES, responses={"a"})
+
+
 @pytest.fixture(params=["emulator", "reality"])
 def ours(request, beam_emulator, beam_posterior):
     return beam_emulator if request.param == "emulator" else beam_posterior.reality(draws=32)
