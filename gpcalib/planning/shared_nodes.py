@@ -17,7 +17,7 @@ from gpcalib.planning.problem import Problem
 __all__ = ["SharedNodes"]
 
 _SETS = 4  # of nodes, whose disagreement measures their error
-_EFFECTIVE = 30
+_EFFECTIVE, _FEWEST = 30, 12
 _SHARED_TOLERANCE = 0.015  # of the average variance
 _MOST_FOR_ALL = 2**15
 _MOST_NODES = 2**20
@@ -64,7 +64,7 @@ class SharedNodes:
     def solve(self, seed: int, rival_work: float) -> tuple[Outcomes, Tensor]:
         """The outcomes, and the replicates left for a method that takes `rival_work` for each."""
         likelihood, inner = self.problem.likelihood, self.source.inner
-        needed = 12 * self.problem.proposal.unknowns.size if self.even else _EFFECTIVE
+        ample = 12 * self.problem.proposal.unknowns.size if self.even else _EFFECTIVE
         node_work = likelihood.work + (2 * inner - 1) * likelihood.layout.values
         pair_work = inner * (self.features[0].numel() + 50 * self.source.blocks) / 250
         everyone = active = torch.arange(len(self.truth), device=self.truth.device)
@@ -75,6 +75,8 @@ class SharedNodes:
             work += added * (node_work + len(active) * pair_work)
             added = used = used + added
             effective = self.totals.effective_nodes()
+            # Once most replicates are well served, the errors of a few rougher ones average out.
+            needed = min(ample, _FEWEST) if effective.median() >= ample else ample
             active, solved = everyone[effective < needed], everyone[effective >= needed]
             outcomes = self._outcomes(solved, work)
             shared = (outcomes.shared_error.mean(0) / len(everyone)).diagonal().sqrt()

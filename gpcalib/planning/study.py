@@ -108,9 +108,16 @@ class Study:
         """The criterion without each group of replicates, and its variance from shared nodes."""
         outcomes = self.outcomes[subset].first(count)
 
+        group = (
+            torch.arange(count, device=outcomes.error.device)
+            * min(_JACKKNIFE_GROUPS, count)
+            // count
+        )
+        outside = (group != group.unique()[:, None]).double()
+        outside /= outside.sum(-1, keepdim=True)
+
         def left_out(values: Tensor) -> Tensor:
-            groups = values.tensor_split(min(_JACKKNIFE_GROUPS, count))
-            return torch.stack([(values.sum(0) - g.sum(0)) / (count - len(g)) for g in groups])
+            return torch.tensordot(outside, values, 1)
 
         mean, shift = outcomes.covariance.mean(0), (outcomes.shared_error.mean(0) / count).sqrt()
         # A prediction's variance is taken to share the covariance's relative error.
