@@ -235,10 +235,8 @@ def hot_loops(options):
 
 def operations(event):
     """The floating-point operations in one profiled call, or 0 if it is not linear algebra."""
-    kind, shapes = (
-        event.key.removeprefix("aten::"),
-        [torch.Size(s) for s in event.input_shapes[:2] if s and isinstance(s[0], int)],
-    )
+    kind = event.key.removeprefix("aten::")
+    shapes = [torch.Size(s) for s in event.input_shapes[:2] if s and isinstance(s[0], int)]
     if kind in ("mm", "bmm"):
         return 2 * shapes[0].numel() * shapes[1][-1]
     if kind == "linalg_solve_triangular":

@@ -59,10 +59,8 @@ def summarised(found, by):
 
 
 def run(method, cells, count, options):
-    began, keys = (
-        time.perf_counter(),
-        [(method, seed, *cell) for seed in range(count) for cell in cells],
-    )
+    began = time.perf_counter()
+    keys = [(method, seed, *cell) for seed in range(count) for cell in cells]
     found = resumable(one_realisation, keys, options, f"suite_{method}")
     print(
         f"{len(keys)} realisations: {(time.perf_counter() - began) / 60:.1f} minutes in this run "

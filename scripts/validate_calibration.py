@@ -56,10 +56,8 @@ def ranks(options):
 
 def one_wrong_model(seed):
     problem, flaw = Problem(seed, related=seed % 2), FLAWS[seed % len(FLAWS)]
-    emulator, size = (
-        gc.fit_emulator(*problem.runs(), progress=False),
-        0.5 * float(problem.uniform()),
-    )
+    emulator = gc.fit_emulator(*problem.runs(), progress=False)
+    size = 0.5 * float(problem.uniform())
     theta, measure = problem.reality(flaw, size)
     y, model, rows = measure(problem.plan), gc.CalibrationModel(emulator), []
     rivals = {

@@ -69,10 +69,8 @@ def one_search(seed):
     )
     screen = screen_search(experiment, Criterion(experiment, "trace"), options, seed)[0]
     # The default effort would enumerate these, so the search gets what a large problem leaves it.
-    everything, search = (
-        SubsetSearch(options, screen.local, 10**6),
-        SubsetSearch(options, screen.local, 50),
-    )
+    everything = SubsetSearch(options, screen.local, 10**6)
+    search = SubsetSearch(options, screen.local, 50)
     best, found = everything.run()[0], search.run()[0]
     singles = np.argsort(screen.local([(j,) for j in range(16)]))[:2]
     loss = everything.scores[found] / everything.scores[best] - 1
@@ -134,10 +132,8 @@ def one_closed_loop(seed, truths):
     problem = Problem(2000 + seed, d=1, r=1 + seed % 2, m=6, related=seed % 4 >= 2)
     emulator = gc.fit_emulator(*problem.runs(), progress=False)
     model = gc.CalibrationModel(emulator, noise_sd=problem.noise_sd)
-    even, pairs = (
-        torch.linspace(0, 1, 4).double()[:, None],
-        list(itertools.combinations(model.responses, 2)),
-    )
+    even = torch.linspace(0, 1, 4).double()[:, None]
+    pairs = list(itertools.combinations(model.responses, 2))
     few = {"replicates": 100, "progress": False}
     ours = gc.select_responses(model, even, size=2, shortlist=4, **few).best
     naive = gc.ResponseSubsetAcquisition(model.replace(discrepancy=None), even, method="screen")

@@ -63,10 +63,8 @@ class Discrepancy:
             lengthscale = 1.0
         each = by_name(self.sd, emulator.responses, "sd", "response")
         sd = _scales(each, "sd", emulator.responses, emulator.scale, DEFAULT_SD)
-        each, ones = (
-            by_name(lengthscale, inputs, "lengthscale", "input"),
-            emulator.scale.new_ones(len(inputs)),
-        )
+        each = by_name(lengthscale, inputs, "lengthscale", "input")
+        ones = emulator.scale.new_ones(len(inputs))
         stated, pattern = self.correlation, self.pattern
         if stated is None and pattern is None and not sd.size:
             stated = 0.0

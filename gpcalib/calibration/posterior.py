@@ -163,7 +163,7 @@ class Posterior(Tabular):
 
     def _caption(self) -> str:
         count = int(self.tables[1].isfinite().sum())
-        names = listing(self.model.responses[j] for j in self.data.design.responses)
+        names = listing([self.model.responses[j] for j in self.data.design.responses], 6)
         return f"Posterior from {count} measurements of {names} (method {self.method!r})"
 
 

@@ -98,10 +98,8 @@ class Predictor:
         for start in range(0, len(self.draws["theta"]), step):
             values = {name: value[start : start + step] for name, value in self.draws.items()}
             emulator = self.sampled.at(values)[0] if self.sampled else None
-            moments, errors = (
-                likelihood.moments(values["theta"], emulator),
-                likelihood.errors(values),
-            )
+            moments = likelihood.moments(values["theta"], emulator)
+            errors = likelihood.errors(values)
             mean, covariance = targets.predict(moments, errors, y)
             means.append(mean)
             covariances.append(covariance)

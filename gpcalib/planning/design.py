@@ -77,10 +77,8 @@ def plan_experiment(
         raise ValueError("the emulator has no inputs to set; use select_responses with x=None")
     options = Options(knowledge.model.responses, size, costs, budget, required, excluded)
     judged = Criterion(knowledge, criterion, parameters)
-    count, shortlist = (
-        check_count(settings, "settings", 1, 200),
-        check_count(shortlist, "shortlist", 1, 100),
-    )
+    count = check_count(settings, "settings", 1, 200)
+    shortlist = check_count(shortlist, "shortlist", 1, 100)
     replicates = check_replicates(replicates) or 400
     even = space.from_unit(evenly_spread(count, len(space), seed).to(space.low))
 

@@ -100,14 +100,10 @@ def ranking_robustness(
         raise TypeError(f"model must be a CalibrationModel, not {type(model).__name__}")
     if not len(sd) or not len(lengthscale):
         raise ValueError("sd and lengthscale must each list at least one value")
-    options, seed = (
-        Options(model.responses, size, costs, budget, required, excluded),
-        resolve_seed(seed),
-    )
-    shortlist, count = (
-        check_count(shortlist, "shortlist", 1, 1000),
-        check_replicates(replicates) or 200,
-    )
+    options = Options(model.responses, size, costs, budget, required, excluded)
+    seed = resolve_seed(seed)
+    shortlist = check_count(shortlist, "shortlist", 1, 1000)
+    count = check_replicates(replicates) or 200
     lengths = list(lengthscale) if len(model.emulator.input_space) else list(lengthscale)[:1]
     scenarios = tuple(itertools.product(map(float, sd), map(float, lengths)))
     studies = []

@@ -68,10 +68,8 @@ def select_responses(
     options = Options(experiment.model.responses, size, costs, budget, required, excluded)
     judged = Criterion(experiment, criterion, parameters)
     study = Study(experiment, judged, method, seed, executor=executor)
-    replicates, shortlist = (
-        check_replicates(replicates),
-        check_count(shortlist, "shortlist", 1, 10_000),
-    )
+    replicates = check_replicates(replicates)
+    shortlist = check_count(shortlist, "shortlist", 1, 10_000)
     with progress_bar("Choosing", None, progress) as bar:
         subsets, scores = shortlisted(experiment, judged, options, shortlist, seed)
         race(study, subsets, replicates, bar)

@@ -53,10 +53,8 @@ class SharedNodes:
             squares = likelihood.by_block(take(replicates.data.squares, likelihood.index))
             features = torch.cat([squares, features], -1)
         self.features = features.reshape(len(y), self.source.blocks, -1)
-        r, targets = (
-            self.truth.shape[-1],
-            len(problem.targets.flat.response[0]) if problem.targets else 0,
-        )
+        r = self.truth.shape[-1]
+        targets = problem.targets.flat.response.numel() if problem.targets else 0
         # The weight, θ, θθᵀ, the mass below the truth, and each prediction's first two moments.
         self.sizes = [1, r, r * r, r, targets, targets]
         self.totals = WeightedSums(_SETS, len(y), sum(self.sizes), y)
@@ -79,30 +77,24 @@ class SharedNodes:
             needed = min(ample, _FEWEST) if effective.median() >= ample else ample
             active, solved = everyone[effective < needed], everyone[effective >= needed]
             outcomes = self._outcomes(solved, work)
-            shared = (outcomes.shared_error.mean(0) / len(everyone)).diagonal().sqrt()
-            unsettled = (
-                shared > _SHARED_TOLERANCE * outcomes.covariance[solved].mean(0).diagonal()
-            ).any()
-            if unsettled and used < _MOST_FOR_ALL and 4 * len(active) < len(everyone):
+            if (
+                used < _MOST_FOR_ALL
+                and 4 * len(active) < len(everyone)
+                and _unsettled(outcomes, solved)
+            ):
                 active = everyone
                 continue
             # Doubling again is worth it if the replicates that it would finish cost more otherwise.
-            nearly = (2 * (effective[active] / needed) ** 1.5).clamp_max(1).sum()
-            if (
-                added * (node_work + len(active) * pair_work)
-                >= nearly * (rival_work + _CALL_WORK / max(len(active), 1))
-                or used >= _MOST_NODES
-            ):
+            finishing = (2 * (effective[active] / needed) ** 1.5).clamp_max(1).sum()
+            saved = finishing * (rival_work + _CALL_WORK / max(len(active), 1))
+            if added * (node_work + len(active) * pair_work) >= saved or used >= _MOST_NODES:
                 return outcomes, active
 
     def _add(self, count: int, seed: int, skip: int, active: Tensor) -> bool:
         """False if rounding would spoil the weights, as it does when the noise is minute."""
         likelihood, inner = self.problem.likelihood, self.source.inner
-        held = (
-            likelihood.cost
-            + (inner - 1) * likelihood.layout.values
-            + self.white.shape[-1] * self.sizes[-1]
-        )
+        held = likelihood.cost + (inner - 1) * likelihood.layout.values
+        held += self.white.shape[-1] * self.sizes[-1]
         step = 2 ** (chunk_size(held // 2, active.device).bit_length() - 1)
         # A lower setting would let torch multiply float32 with fewer bits than it has.
         single = [torch.float32] * (torch.get_float32_matmul_precision() == "highest")
@@ -114,15 +106,11 @@ class SharedNodes:
                 own = slice(start, start + step)
                 nodes = self._nodes(select(values, own), log_weight[own])
                 # Single precision halves the work, and serves where the weights stay accurate.
-                safe = [
-                    dtype for dtype in features if nodes.size * torch.finfo(dtype).eps < _ROUNDING
-                ]
+                safe = [t for t in features if nodes.size * torch.finfo(t).eps < _ROUNDING]
                 if not safe:
                     return False
-                sets = range(
-                    _SETS * (first + start) // count,
-                    -(-_SETS * (first + start + len(nodes.theta)) // count),
-                )
+                begin, per_set = first + start, count // _SETS
+                sets = range(begin // per_set, (begin + len(nodes.theta) - 1) // per_set + 1)
                 self._accumulate(nodes, features[safe[0]], active, sets)
         return True
 
@@ -206,6 +194,12 @@ class SharedNodes:
         return outcomes._replace(
             prediction=variance.sum(-1) / max(self.sizes[-1], 1), shared_error=shared
         )
+
+
+def _unsettled(outcomes: Outcomes, solved: Tensor) -> bool:
+    """Whether the error that all the replicates share is still too large."""
+    shared = (outcomes.shared_error.mean(0) / len(outcomes.error)).diagonal().sqrt()
+    return bool((shared > _SHARED_TOLERANCE * outcomes.covariance[solved].mean(0).diagonal()).any())
 
 
 def _outer(vectors: Tensor) -> Tensor:

@@ -70,16 +70,16 @@ def bands(
 def main_effects(
     effects: np.ndarray, columns: Sequence[str], names: Sequence[str], axes: Any
 ) -> Any:
-    """`columns x levels x m` curves; each panel names its strongest five."""
+    """`columns x levels x m` curves. The strongest five in each panel have colour."""
     axes = panels(axes, len(names))
-    level = np.linspace(0, 1, effects.shape[1])
+    level, lines = np.linspace(0, 1, effects.shape[1]), {}
     for j, (ax, name) in enumerate(zip(axes, names, strict=True)):
-        strongest = sorted(np.argsort(-effects[..., j].std(1))[:5])
+        strongest = np.argsort(-effects[..., j].std(1))[:5]
         ax.plot(level, np.delete(effects[..., j], strongest, 0).T, color=MUTED, linewidth=0.6)
-        lines = [
-            ax.plot(level, effects[i, :, j], f"C{i % 10}", ls="-" if i < 10 else "--")[0]
-            for i in strongest
-        ]
-        ax.legend(lines, [plain(columns[i]) for i in strongest], frameon=False, fontsize="x-small")
+        for i in strongest:
+            style = ("-", "--", ":")[i // 10 % 3]
+            (lines[i],) = ax.plot(level, effects[i, :, j], style, color=f"C{i % 10}")
         ax.set(xlabel="share of the range", ylabel=plain(name, 20))
+    handles, labels = zip(*((lines[i], plain(columns[i])) for i in sorted(lines)), strict=True)
+    axes[0].figure.legend(handles, labels, frameon=False, loc="outside right upper")
     return axes
