@@ -133,7 +133,7 @@ def _optimise(acquisition: DesignAcquisition, start: Tensor, seed: int) -> tuple
             num_restarts=5,
             raw_samples=64,
             batch_initial_conditions=space.to_unit(start)[None],
-            options={"maxiter": 40, "ftol": 1e-4, "factr": None},
+            options={"maxiter": 40},
             retry_on_optimization_warning=False,
         )
     return space.from_unit(unit.detach()), float(value)

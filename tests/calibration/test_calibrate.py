@@ -362,4 +362,4 @@ def test_a_prior_a_little_past_the_runs_is_ordinary(beam_emulator):
 
 def test_oversized_experiments_are_refused_at_once(beam_model):
     with pytest.raises(ValueError, match="the limit is 3000"):
-        gc.calibrate(beam_model, np.linspace(1300, 2300, 2000), np.ones((2000, 6)))
+        gc.calibrate(beam_model, np.linspace(1300, 2300, 2000), np.zeros((2000, 6)))

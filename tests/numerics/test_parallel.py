@@ -48,7 +48,7 @@ def test_a_dask_cluster_that_loses_a_worker_gives_the_local_result(beam, beam_mo
     close(found, study(beam, beam_model), 1e-6)
 
 
-def test_ctrl_c_stops_the_workers_within_a_few_sweeps(two_threads, monkeypatch):
+def test_ctrl_c_stops_the_workers_within_a_few_sweeps(two_threads, monkeypatch, request):
     problem, sweep, sweeps = Linear(6, noise=1e-6, sd=1e-6), tempering._sweep, []
 
     def interrupting(*arguments):
@@ -58,6 +58,9 @@ def test_ctrl_c_stops_the_workers_within_a_few_sweeps(two_threads, monkeypatch):
         sweep(*arguments)
 
     monkeypatch.setattr(tempering, "_sweep", interrupting)
+    # A shell starts background jobs with the signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     with pytest.raises(KeyboardInterrupt):
         gc.select_responses(problem.model, problem.x, size=2, replicates=1000)
     assert len(sweeps) < 40  # the whole call takes thousands
