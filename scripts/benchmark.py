@@ -22,6 +22,7 @@ from gpytorch.mlls import ExactMarginalLogLikelihood
 from plain_loop import BEAM, Loop, recipe_model
 from studies import command_line, read_data, show
 from threadpoolctl import threadpool_limits
+from torch.utils._python_dispatch import TorchDispatchMode
 from varied import Problem
 from workloads import CALLS, GROWTH, Workload, beam_model
 
@@ -213,15 +214,9 @@ def hot_loops(options):
     rows = {}
     for name, call in work.items():
         seconds = timed(call)[1]
-        with torch.profiler.profile(record_shapes=True) as profile:
+        with AlgebraClock() as clock:
             call()
-        events = [(e, operations(e)) for e in profile.key_averages(group_by_input_shape=True)]
-        spent = sum(event.cpu_time_total for event, count in events if count) / 1e6
-        rows[name] = (
-            seconds,
-            spent / seconds,
-            sum(e.count * count for e, count in events) / spent / 1e9,
-        )
+        rows[name] = seconds, clock.seconds / seconds, clock.operations / clock.seconds / 1e9
     show(pd.DataFrame(rows, ["seconds", "share in the algebra", "its GFLOP/s"]).T)
     for side, count in ((11, 2000), (22, 500), (500, 2)):
         matrices = torch.eye(side, dtype=torch.float64).repeat(count, 1, 1) + 0.5
@@ -233,17 +228,20 @@ def hot_loops(options):
     torch.set_num_threads(options.workers)
 
 
-def operations(event):
-    """The floating-point operations in one profiled call, or 0 if it is not linear algebra."""
-    kind = event.key.removeprefix("aten::")
-    shapes = [torch.Size(s) for s in event.input_shapes[:2] if s and isinstance(s[0], int)]
-    if kind in ("mm", "bmm"):
-        return 2 * shapes[0].numel() * shapes[1][-1]
-    if kind == "linalg_solve_triangular":
-        batch = torch.broadcast_shapes(shapes[0][:-2], shapes[1][:-2]).numel()
-        return batch * shapes[1][-2:].numel() * shapes[0][-1]
-    share = {"linalg_cholesky_ex": 1 / 3, "cholesky_inverse": 2 / 3}.get(kind, 0)
-    return share and share * shapes[0].numel() * shapes[0][-1]
+class AlgebraClock(TorchDispatchMode):
+    """Times torch's products, solves and factorisations, and counts their operations."""
+
+    seconds = operations = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        result, seconds = timed(partial(function, *arguments, **keywords or {}))
+        kind = function.overloadpacket.__name__
+        shares = {"mm": 2, "bmm": 2, "linalg_solve_triangular": 1, "linalg_cholesky_ex": 1 / 3}
+        if share := (shares | {"cholesky_inverse": 2 / 3}).get(kind):
+            output = result[0] if isinstance(result, tuple) else result
+            self.operations += share * output.numel() * arguments[0].shape[-1]
+            self.seconds += seconds
+        return result
 
 
 def start_up(options):

@@ -139,7 +139,9 @@ def checks(options):
     kinds = {
         "interval misses θ": ~found["covered"],
         "mean off by over 0.1": ~near,
-        "good: covers, and within 0.1": found["covered"] & near,
+        "covers, and within 0.1": found["covered"] & near,
+        "the same, but interval wider than 0.5": found["covered"] & near & (found["width"] > 0.5),
+        "good: the same, and narrower": found["covered"] & near & (found["width"] <= 0.5),
     }
     rows = {name: (int(rows.sum()), found["flagged"][rows].mean()) for name, rows in kinds.items()}
     show(pd.DataFrame(rows, ["count", "flagged"]).T)

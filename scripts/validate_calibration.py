@@ -42,7 +42,9 @@ def one_rank(r, seed):
 
 def ranks(options):
     """Simulation-based calibration: the truth's posterior rank must be uniform."""
-    keys = [(r, seed) for r in (1, 3, 8) for seed in range(options.data_sets)]
+    keys = [
+        (r, seed) for r in (1, 3, 8) for seed in range(options.data_sets * (5 if r == 1 else 1))
+    ]
     rows = []
     for r, found in resumable(one_rank, keys, options, "ranks").groupby("r"):
         each = found.groupby("parameter")["rank"]
@@ -116,6 +118,6 @@ if __name__ == "__main__":
     command_line(
         __doc__,
         {part.__name__: part for part in (ranks, wrong_models, data_sets)},
-        data_sets=(1000, "for each number of parameters, in `ranks`"),
+        data_sets=(1000, "for each r in `ranks`; five times as many for r = 1"),
         problems=(300, "in `wrong_models`"),
     )

@@ -10,7 +10,7 @@ from botorch.models.model import Model, ModelList
 from botorch.models.transforms import Standardize
 from torch import Tensor
 
-from gpcalib.numerics.parallel import LIBRARY_LOCK
+from gpcalib.numerics.parallel import LIBRARY_LOCK, chunk_size
 
 __all__ = ["Foreign"]
 
@@ -40,17 +40,24 @@ class Foreign:
 
     def joint(self, X: Tensor) -> tuple[Tensor, Tensor]:
         """The mean `... x m x n` and the covariance `... x m x n x m x n`."""
+        flat = X.reshape(-1, *X.shape[-2:])
+        pieces = flat.split(16 * chunk_size(self.cost(X.shape[-2]), X.device))
+        mean, covariance = map(torch.cat, zip(*map(self._joint, pieces), strict=True))
+        return mean.view(*X.shape[:-2], *mean.shape[1:]), covariance.view(
+            *X.shape[:-2], *covariance.shape[1:]
+        )
+
+    def _joint(self, X: Tensor) -> tuple[Tensor, Tensor]:
         exact = gpytorch.settings.fast_computations(False, False, False)
         with LIBRARY_LOCK, exact, warnings.catch_warnings():
             warnings.simplefilter("ignore", gpytorch.utils.warnings.GPInputWarning)
-            parts = [member.joint(X.reshape(-1, *X.shape[-2:])) for member in self.members]
+            parts = [member.joint(X) for member in self.members]
         mean = torch.cat([mean for mean, _ in parts], -2)
         covariance, start = mean.new_zeros(*mean.shape, *mean.shape[-2:]), 0
         for _, block in parts:
             own = slice(start, start + block.shape[1])
             covariance[:, own, :, own], start = block, own.stop
-        batch = X.shape[:-2]
-        return mean.view(*batch, *mean.shape[1:]), covariance.view(*batch, *covariance.shape[1:])
+        return mean, covariance
 
 
 class _Member:

@@ -118,7 +118,10 @@ def loss_and_gradient(
         weights = weights @ inverse_root(root).mT
         outer = torch.cat([runs.dof**0.5 * weights, process.size**0.5 * trend], -1)
         *slopes, for_nugget = process.factor.pull_back(*parts, process.size, outer)
-    live = [(part, slope) for part, slope in zip(parts, slopes, strict=True) if part.requires_grad]
-    (gradient,) = torch.autograd.grad([part for part, _ in live], raw, [slope for _, slope in live])
+    with torch.enable_grad():
+        # One scalar, because passing gradients to autograd makes torch import SymPy.
+        pairs = zip(parts, slopes, strict=True)
+        total = sum((a.flatten() @ b.flatten() for a, b in pairs if a.requires_grad), 0 * raw.sum())
+    (gradient,) = torch.autograd.grad(total, raw)
     gradient[:, -1] = for_nugget * process.nugget
     return process.joint_loss(root), gradient / 2

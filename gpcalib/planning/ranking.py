@@ -56,7 +56,11 @@ class Ranking(Tabular):
         return {entry.forecast.responses: entry.forecast for entry in self.entries}
 
     def to_frame(self) -> pd.DataFrame:
-        """One row for each subset that was forecast, with every uncertain parameter's audit."""
+        """One row for each subset that was forecast, with every uncertain parameter's audit.
+
+        For a subset that stopped early, `criterion` is the best's plus the gap between the two on
+        the replicates that they share, which is sharper than its own level.
+        """
         rows = []
         for entry in self.entries:
             forecast = entry.forecast

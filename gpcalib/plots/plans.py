@@ -36,7 +36,7 @@ def ranking(
     ax.ticklabel_format(axis="x", scilimits=(-3, 4))
     ax.grid(axis="y", color=MUTED, alpha=0.25)
     ax.spines[["top", "right"]].set_visible(False)
-    ax.legend(frameon=False, fontsize="small", loc="upper right")
+    ax.legend(fontsize="small", loc="lower left", framealpha=1)
     return ax
 
 
