@@ -23,7 +23,13 @@ def calibrated(cell, seed, method="bayes"):
     runs, field = problem.runs, problem.experiments
     emulator = gc.fit_emulator(runs[["x"]], runs[["theta"]], runs[["y"]], progress=False)
     model = gc.CalibrationModel(emulator)
-    return problem, gc.calibrate(model, field, field, method=method, seed=seed, progress=False)
+    try:
+        return problem, gc.calibrate(model, field, field, method=method, seed=seed, progress=False)
+    except ValueError as error:
+        # At 0° a nearly constant δ, scaled to its variance, can be an offset of many spreads.
+        if "check its units" not in str(error):
+            raise
+        return problem, None
 
 
 def outcome(problem, posterior):
@@ -34,6 +40,8 @@ def outcome(problem, posterior):
 
 def one_realisation(method, seed, *factors):
     problem, posterior = calibrated(Cell(*factors), seed, method)
+    if posterior is None:
+        return []
     row = dict(zip(FACTORS, factors, strict=True)) | {"seed": seed} | outcome(problem, posterior)
     predictor, emulator = posterior.predictor(200), posterior.model.emulator
     for name in ("from posterior", "from true θ"):
@@ -66,6 +74,7 @@ def run(method, cells, count, options):
         f"{len(keys)} realisations: {(time.perf_counter() - began) / 60:.1f} minutes in this run "
         f"on {options.workers} workers; {found['seconds'].sum() / 60:.1f} minutes of work in all"
     )
+    print(f"{len(keys) - len(found)} were refused as beyond the model, and are left out")
     show(summarised(found, FACTORS))
     return found
 
@@ -125,6 +134,8 @@ def full(options):
 
 def one_check(seed, *factors):
     problem, posterior = calibrated(Cell(*factors), seed)
+    if posterior is None:
+        return []
     flagged = not gc.check(posterior, progress=False).identified["theta"]
     return [outcome(problem, posterior) | {"flagged": flagged, "angle": factors[-1]}]
 
