@@ -115,6 +115,26 @@ def against_the_beam(options):
     show(table.assign(ratio=table["seconds"] / rows["default beam study"]))
 
 
+def choose_ten(fixed):
+    problem = Problem(1, d=1, r=3, m=200)
+    emulator = gc.fit_emulator(*problem.runs(), **QUIET)
+    stated = {"sd": 0.1 * emulator.scale, "lengthscale": 0.5} if fixed else {}
+    model = gc.CalibrationModel(
+        emulator, discrepancy=gc.Discrepancy(**stated), noise_sd=problem.noise_sd
+    )
+    return partial(gc.select_responses, model, problem.plan, size=10, **QUIET)
+
+
+def ten_of_200(options):
+    for name, fixed in (("fixed hyperparameters", True), ("default discrepancy", False)):
+        seconds = timed(choose_ten(fixed))[1]
+        print(f"{name}: {seconds:.0f} s, peak {peak_megabytes():.0f} MB", flush=True)
+
+
+def peak_megabytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+
+
 def samplers(options):
     """Effective samples of the slowest θ for each CPU second, with fitting and warm-up included."""
     if options.data is None:
@@ -170,7 +190,7 @@ def measure(name, sizes):
     """In a fresh process: the call's seconds, and the process's peak memory."""
     call = CALLS[name](Workload(**sizes))
     with warnings.catch_warnings(action="ignore"):
-        return timed(call)[1], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+        return timed(call)[1], peak_megabytes()
 
 
 def each_in_its_own_process(cases):
@@ -255,7 +275,17 @@ def start_up(options):
 
 
 if __name__ == "__main__":
-    parts = beam, against_the_beam, samplers, fitting, calls, growth, hot_loops, start_up
+    parts = (
+        ten_of_200,
+        beam,
+        against_the_beam,
+        samplers,
+        fitting,
+        calls,
+        growth,
+        hot_loops,
+        start_up,
+    )
     print(f"{os.cpu_count()} cores, torch {torch.__version__}")
     command_line(
         __doc__,

@@ -14,7 +14,7 @@ FACTORS = list(Cell._fields)
 ANGLES = (0.0, 30.0, 60.0, 90.0)
 EXAMPLES = {1: (0.5, False, False), 2: (0.5, True, True), 3: (2.0, True, True)}
 # The thresholds of `check` were set without the realisations from here on.
-HELD_OUT = 1000
+HELD_OUT = 2000
 EDGES = np.linspace(0, 1, 51)
 
 
@@ -107,7 +107,7 @@ def draw_example(number, factors, found, options):
         posterior.predict(problem.grid).plot(curves)
         curves.set_title(f"{angle:.0f}°")
         posterior.plot(single)
-        own = found[(found[FACTORS] == cell).all(axis=1)]
+        own = found[(found[FACTORS] == list(cell)).all(axis=1)]
         many.plot(
             (EDGES[1:] + EDGES[:-1]) / 2, np.array(list(own["density"][:20])).T, linewidth=0.8
         )
@@ -170,5 +170,5 @@ if __name__ == "__main__":
         {"study": study, "full": full, "checks": checks},
         realisations=(100, "for each cell"),
         full_realisations=(20, "for each cell, with method='full'"),
-        checked=(12, "realisations of each cell to check"),
+        checked=(20, "realisations of each cell to check"),
     )

@@ -1,6 +1,7 @@
 """`check`: was each parameter identified?"""
 
 import dataclasses
+import math
 import textwrap
 from functools import partial
 from typing import Any
@@ -18,6 +19,7 @@ from gpcalib.calibration.priors import Belief
 from gpcalib.data.display import Tabular
 from gpcalib.data.names import listing
 from gpcalib.diagnostics.conflict import conflict
+from gpcalib.diagnostics.similarity import posterior_similarity
 from gpcalib.numerics.parallel import progress_bar
 from gpcalib.numerics.random import resolve_seed
 
@@ -27,6 +29,7 @@ _LEAST_CONTRACTION = 0.5
 _EDGE, _MOST_AT_EDGE = 0.05, 0.25
 _MOST_SHIFT = 0.75  # posterior sds
 _CONFLICT_P = 0.05
+_LEAST_ANGLE = 20.0  # degrees
 _TRADE_OFF = 0.9  # multiple correlation
 
 
@@ -41,6 +44,8 @@ class Check(Tabular):
         directions: columns are combinations of the parameters, in prior sds, worst known first.
         direction_sd: the posterior sd along each direction, as a share of the prior's.
         conflict_p: a p-value for the measurements under the model.
+        angle: the median `posterior_similarity` in degrees; NaN unless the discrepancy's size is
+            uncertain and there are inputs.
         concerns: sentences for each parameter; there are none if it was identified.
         trade_offs: for each parameter, the others with which it can be exchanged.
     """
@@ -52,6 +57,7 @@ class Check(Tabular):
     directions: Tensor
     direction_sd: Tensor
     conflict_p: float
+    angle: float
     concerns: dict[str, list[str]]
     trade_offs: dict[str, list[str]]
 
@@ -87,10 +93,11 @@ class Check(Tabular):
 def check(posterior: Posterior, *, seed: int | None = 0, progress: bool | None = None) -> Check:
     """Say for each parameter whether the measurements identified it.
 
-    A parameter is in doubt if its variance fell by less than half, a quarter of its mass is in a 5%
-    tail of the prior, its mean moves by over 0.75 sd when the discrepancy is believed three times
-    larger, smaller, smoother or rougher, or the data conflict with the model (p < 0.05). It takes
-    about four short calibrations.
+    A parameter is in doubt if its variance fell by less than half; a quarter of its mass is in a 5%
+    tail of the prior; its mean moves by over 0.75 sd when the discrepancy is believed three times
+    larger, smaller, smoother or rougher; the data conflict with the model (p < 0.05); or a
+    discrepancy of uncertain size lies within 20° of the simulator's curves. It takes about four
+    short calibrations.
     """
     if not isinstance(posterior, Posterior):
         raise TypeError(f"posterior must come from calibrate, not be a {type(posterior).__name__}")
@@ -101,6 +108,13 @@ def check(posterior: Posterior, *, seed: int | None = 0, progress: bool | None =
     at_bound, side = tails[:, free].max(0)
     shift, causes = _shifts(posterior, resolve_seed(seed), progress)
     conflict_p, reason = conflict(posterior)
+    angle = math.nan
+    if (
+        model.discrepancy
+        and model.priors["discrepancy_sd"].size
+        and len(model.emulator.input_space)
+    ):
+        angle = float(posterior_similarity(posterior, draws=50, seed=seed).median())
     covariance = model.scaled(posterior.covariance)
     variances, directions = torch.linalg.eigh(covariance)
     contraction = posterior.contraction[free]
@@ -117,11 +131,15 @@ def check(posterior: Posterior, *, seed: int | None = 0, progress: bool | None =
             ),
             f"it moves by {shift[i]:.1f} sd if {causes[i]}": shift[i] > _MOST_SHIFT,
             f"the data conflict with the model, as {reason}": conflict_p < _CONFLICT_P,
+            f"the fitted discrepancy is only {angle:.0f}° from the simulator's own curves, so more "
+            "of it may be hiding in the parameters": angle < _LEAST_ANGLE,
         }
         concerns[name] = [words for words, found in findings.items() if found]
     axes = directions.flip(-1), variances.flip(-1).clamp_min(0).sqrt()
     trade_offs = _trade_offs(covariance, names)
-    return Check(names, contraction, at_bound, shift, *axes, conflict_p, concerns, trade_offs)
+    return Check(
+        names, contraction, at_bound, shift, *axes, conflict_p, angle, concerns, trade_offs
+    )
 
 
 def _trade_offs(covariance: Tensor, names: tuple[str, ...]) -> dict[str, list[str]]:

@@ -95,6 +95,17 @@ def test_dependence_on_the_discrepancy_prior_is_found():
     assert "three times larger" in found.verdict("t")
 
 
+def test_a_discrepancy_that_the_simulator_could_mimic_is_flagged():
+    def simulator(x, t):
+        return t + 3 * x + t**2 * x**2 + t**3 * x**3
+
+    model = function_model(
+        simulator, {"t": (0, 1)}, ["y"], {"x": (0, 1)}, discrepancy=gc.Discrepancy(), noise_sd=0.01
+    )
+    found = gc.check(gc.calibrate(model, X, 0.5 + 3.6 * X + 0.25 * X**2 + 0.125 * X**3))
+    assert "from the simulator's own curves" in found.verdict("t")
+
+
 def test_trade_offs_name_the_direction():
     def simulator(x, t):
         return torch.stack([t[..., 0] + t[..., 1], t[..., 2]], -1)
