@@ -19,12 +19,20 @@ from gpcalib.kernels.kronecker import Cells, kronecker, take
 from gpcalib.numerics.gaussian import LOG_TWO_PI, cholesky, eye_like, log_density
 from gpcalib.numerics.parallel import chunk_size
 
-__all__ = ["MAX_SIDE", "Errors", "Layout", "Likelihood"]
+__all__ = ["Errors", "Layout", "Likelihood", "check_side"]
 
-MAX_SIDE = 3000
+_MAX_SIDE = 3000
 _MAX_ENTRIES = 50_000
 _OFFSET_VARIANCE = 100.0  # of a constant mean in δ, in squared spreads
 _JITTER = 1e-12  # relative to δ's variance; a smooth R_δ is singular to rounding
+
+
+def check_side(side: int) -> None:
+    if side > _MAX_SIDE:
+        raise ValueError(
+            f"{side} distinct measurements depend on one another, and the limit is {_MAX_SIDE}; "
+            "use fewer settings or responses"
+        )
 
 
 class Errors(NamedTuple):
@@ -76,10 +84,10 @@ class Likelihood:
         coupled: bool = False,
         also: Sequence[int] = (),
     ) -> None:
-        if len(design.response) > _MAX_ENTRIES or design.x.shape[-2] > MAX_SIDE:
+        if len(design.response) > _MAX_ENTRIES or design.x.shape[-2] > _MAX_SIDE:
             raise ValueError(
                 f"x has {design.x.shape[-2]} distinct settings and {len(design.response)} distinct "
-                f"measurements or candidates; the limits are {MAX_SIDE} and {_MAX_ENTRIES}"
+                f"measurements or candidates; the limits are {_MAX_SIDE} and {_MAX_ENTRIES}"
             )
         self.model, self.design = model, design
         self.responses = sorted({*design.responses, *also})
@@ -129,13 +137,8 @@ class Likelihood:
         """Any `blocks x side` choice of entries."""
         return Layout(entries, Cells(self.local[entries], self.design.setting[entries]))
 
-    def check_size(self, side: int | None = None) -> None:
-        side = side or self.layout.entries.shape[-1]
-        if side > MAX_SIDE:
-            raise ValueError(
-                f"{side} distinct measurements depend on one another, and the limit is {MAX_SIDE}; "
-                "use fewer settings or responses"
-            )
+    def check_size(self) -> None:
+        check_side(self.layout.entries.shape[-1])
 
     @cached_property
     def cost(self) -> int:

@@ -7,6 +7,7 @@ from botorch.acquisition import AcquisitionFunction
 from botorch.utils.transforms import concatenate_pending_points, t_batch_mode_transform
 from torch import Tensor
 
+from gpcalib.calibration.likelihood import check_side
 from gpcalib.calibration.measurements import Design
 from gpcalib.data.names import check_count
 from gpcalib.data.tables import TableLike
@@ -136,6 +137,7 @@ class DesignAcquisition(AcquisitionFunction):
             )
         designs = self.space.to_unit(X.to(self.space.low)).reshape(-1, 1, *X.shape[-2:])
         whole = self.knowledge.after(Design.crossing(designs[0], self.subset))
+        check_side(len(whole.response))
         held = len(whole.response) ** 2 + self.model.cost(whole.x.shape[-2], whole.responses)
         step = chunk_size(len(self.draws["theta"]) * held // 4, designs.device)
         values = torch.cat([self._criterion(piece) for piece in designs.split(step)])
@@ -145,7 +147,6 @@ class DesignAcquisition(AcquisitionFunction):
         design = self.knowledge.after(Design.crossing(designs, self.subset))
         linearised = Linearised(self.knowledge, design, self.draws, self.criterion)
         likelihood = linearised.likelihood
-        likelihood.check_size(len(design.response))
         layout = likelihood.layout_of(
             torch.arange(len(design.response), device=designs.device)[None]
         )

@@ -7,7 +7,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from gpcalib.calibration.likelihood import Layout
+from gpcalib.calibration.likelihood import Layout, check_side
 from gpcalib.kernels.kronecker import Cells
 from gpcalib.numerics.gaussian import LOG2_E, cholesky, whiten
 from gpcalib.numerics.parallel import checkpoint, chunk_size, run_tasks
@@ -42,7 +42,7 @@ class Screen:
         self.place = {j: i for i, j in enumerate(candidates)}
         self.design = experiment.design(candidates)
         cost = experiment.model.emulator.cost(self.design.x.shape[-2], self.design.responses)
-        self.nodes = min(nodes, max(8, _HELD_VALUES // cost))
+        self.nodes = min(nodes, max(2, _HELD_VALUES // cost))
         self.values = experiment.draw(self.nodes, seed)
         with torch.no_grad():
             self.linearised = Linearised(experiment, self.design, self.values, criterion)
@@ -97,7 +97,7 @@ class Screen:
 
         tasks = []
         for size, alike in groupby(subsets, len):
-            self.linearised.likelihood.check_size(self.experiment.side(size))
+            check_side(self.experiment.side(size))
             members = list(alike)
             step = chunk_size(
                 (held + self.nodes * self.experiment.side(size) ** 2) // 2, self.design.x.device

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
+from gpcalib.calibration.likelihood import check_side
 from gpcalib.data.names import check_count
 from gpcalib.data.tables import TableLike
 from gpcalib.numerics.parallel import progress_bar
@@ -80,6 +81,7 @@ def screen_search(
     experiment: Experiment, criterion: Criterion, options: Options, seed: int
 ) -> tuple[Screen, SubsetSearch]:
     """A coarse screen, and a search on its local score with as much effort as that allows."""
+    check_side(experiment.side(options.size or 1))
     screen = Screen(experiment, criterion, options.candidates, _SEARCH_NODES, substream(seed, 2))
     side = experiment.side(options.size or min(len(options.candidates), 6))
     return screen, SubsetSearch(

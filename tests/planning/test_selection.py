@@ -284,3 +284,9 @@ def test_the_front_finds_cheap_responses_among_many():
     )
     front = gc.cost_front(model, None, costs=[10] * 12 + [1] * 8, replicates=20)
     assert len(front.best_within(5)) >= 3
+
+
+def test_an_oversized_plan_is_refused_before_anything_is_computed(beam_model, monkeypatch):
+    monkeypatch.setattr(beam_model.emulator, "moments", None)
+    with pytest.raises(ValueError, match="the limit is 3000"):
+        gc.select_responses(beam_model, np.linspace(1300, 2300, 2500), size=2)
