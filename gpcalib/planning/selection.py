@@ -24,6 +24,7 @@ __all__ = ["race", "screen_search", "select_responses", "shortlisted"]
 _SEARCH_NODES, _FINAL_NODES = 32, 512
 _RESCORED = 60
 _ROUNDS = (100, 400, 1600)
+_SMALL_SUBSET = 5
 _ROUND_WORK = 4e9  # about half a minute of one core
 _CLEAR_LOSS = 3.0  # standard errors
 _RESOLUTION = 0.02  # of the best criterion
@@ -60,8 +61,8 @@ def select_responses(
             posterior covariance divided by the prior's sds; or a `PredictionVariance`.
         parameters: limit the criterion to these. The others stay uncertain.
         method: `"bayes"` or `"modular"`, as in `preposterior`.
-        replicates: for every shortlisted subset. By default they grow from 100 to at most 1600,
-            and clear losers stop early.
+        replicates: for every shortlisted subset. By default they grow to at most 1600, while
+            that is cheap and some rival could still be the best. Clear losers stop early.
         shortlist: how many subsets pass the screen.
         executor: runs the batches of replicates; by default this process's threads do.
     """
@@ -116,7 +117,9 @@ def shortlisted(
 
 def race(study: Study, subsets: list[Subset], replicates: int | None, bar: tqdm) -> None:
     """Forecast the subsets, dropping clear losers between rounds unless `replicates` is given."""
-    for total in [replicates] if replicates else _ROUNDS:
+    # A replicate of a large subset is dear, so those start with fewer.
+    rounds = (25, *_ROUNDS) if len(subsets[0]) > _SMALL_SUBSET else _ROUNDS
+    for total in [replicates] if replicates else rounds:
         if study.outcomes and sum(study.work(subset, total) for subset in subsets) > _ROUND_WORK:
             return
         study.extend(subsets, total, bar)
