@@ -99,7 +99,7 @@ class ManyChains(MCMCKernel):
             return
         self.potential = Potential(partial(self.model, *args, **kwargs), self.chunk, self.device)
         self.particles = explore(self.potential, self.stream, substream(self.seed, 1), self.on_step)
-        self._learn(self.particles)
+        self.mixture = fit_mixture(self.particles)
         weights = self.particles.new_zeros(len(self.particles))
         starts = self._states(self.particles[self.stream.resample(weights, STARTS)])
         self.state = starts.repeat_interleave(self.chains // STARTS, 0)
@@ -124,7 +124,7 @@ class ManyChains(MCMCKernel):
         visited = torch.stack(self.history[len(self.history) // 4 :], 1).flatten(0, 1)
         visited = visited[:: math.ceil(len(visited) / 3072)]
         halves = zip(visited.chunk(2), self.particles.chunk(2), strict=True)
-        self._learn(torch.cat([part for half in halves for part in half]))
+        self.mixture = fit_mixture(torch.cat([part for half in halves for part in half]))
         self.state = self._states(self.position)
         self._jumps.clear()
         if self.hamiltonian:
@@ -144,10 +144,6 @@ class ManyChains(MCMCKernel):
                 self.hamiltonian, self.log_step = True, -0.25 * math.log(self.potential.size)
                 self._choose_forces()
                 self._tune(5 + 160 // self.chains)
-
-    def _learn(self, points: Tensor) -> None:
-        self.mixture = fit_mixture(points)
-        self.metric = self.mixture.within_factor()
 
     def _choose_forces(self) -> None:
         """The likeness steers the trajectories if it follows the posterior closely."""
@@ -186,7 +182,7 @@ class ManyChains(MCMCKernel):
         leapfrogs = min(math.ceil(2.0 / step), _MAX_LEAPFROGS)
         # Unequal steps let a chain out of narrow necks, and avoid periodic orbits.
         steps = step * (1.2 - self.stream.uniform(self.chains, 1).square())
-        z, factor = self.position, self.metric
+        z, factor = self.position, self.mixture.within_factor()
         z, gain = trajectory(self.forces.log_density, z, factor, steps, leapfrogs, self.stream)
         trial = self._states(z)
         chance = (gain + trial[:, 0] - self.state[:, 0]).nan_to_num(-math.inf).clamp_max(0).exp()

@@ -174,10 +174,14 @@ class CalibrationModel(Tabular):
             return torch.diag(torch.stack(list(map(_variance, beliefs, drawn.diagonal()))))
         return drawn
 
+    @property
+    def free_sd(self) -> Tensor:
+        """The prior's sd of each uncertain parameter."""
+        return self.prior_covariance.diagonal()[self.free].sqrt()
+
     def scaled(self, covariance: Tensor) -> Tensor:
         """A covariance of the uncertain parameters alone, in units of the prior's sds."""
-        unit = self.prior_covariance.diagonal()[self.free].sqrt()
-        return covariance[self.free][:, self.free] / unit[:, None] / unit
+        return covariance[self.free][:, self.free] / self.free_sd[:, None] / self.free_sd
 
     def discrepancy_correlation(self, x: Tensor, lengthscale: Tensor) -> Tensor:
         """R_δ among `... x n x d` settings on the unit scale."""

@@ -46,7 +46,7 @@ class Knowledge:
         self.past = self.posterior.data if self.posterior else None
         self.samples = self.posterior.samples if self.posterior else model.prior_samples
         self.centre = self.samples.mean(0)[model.free]
-        self.unit = model.prior_covariance.diagonal()[model.free].sqrt()
+        self.unit = model.free_sd
         covariance = self.posterior.covariance if self.posterior else model.prior_covariance
         self.covariance = model.scaled(covariance)
 
@@ -114,8 +114,7 @@ class Proposal:
     """Where a replicate's analysis starts: the prior, or a mixture fitted to the posterior."""
 
     def __init__(self, knowledge: Knowledge, unknowns: Unknowns) -> None:
-        self.unknowns, self.device, self.mixture = unknowns, knowledge.model.device, None
-        self.model = knowledge.model
+        self.model, self.unknowns, self.mixture = knowledge.model, unknowns, None
         if knowledge.posterior is not None:
             self.mixture = fit_mixture(unknowns.encode(knowledge.posterior.thinned(4096)))
 
@@ -126,8 +125,8 @@ class Proposal:
 
     def draw(self, count: int, seed: int, skip: int = 0) -> Tensor:
         if self.mixture is not None:
-            return self.mixture.sample(count, Stream(substream(seed, skip), self.device))
-        scores = sobol_normal(count, self.unknowns.size, seed, skip).to(self.device)
+            return self.mixture.sample(count, Stream(substream(seed, skip), self.model.device))
+        scores = sobol_normal(count, self.unknowns.size, seed, skip).to(self.model.device)
         return self.unknowns.draw(scores, substream(seed, skip))
 
     def feasible_draws(self, count: int, seed: int) -> Tensor:
