@@ -1,0 +1,58 @@
+"""Quick, seeded versions of the studies in docs/validation.md."""
+
+import itertools
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import gpcalib as gc
+from tests.reference import within
+
+
+@pytest.fixture
+def study(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")
+    import validate_calibration
+
+    return validate_calibration
+
+
+@pytest.mark.parametrize("r", [3, 8])
+def test_ranks_are_uniform_under_the_default_model(study, r):
+    ranks = np.array([[row["rank"] for row in study.one_rank(r, seed)] for seed in range(20)])
+    squares = (stats.norm.ppf(ranks.clip(1e-3, 1 - 1e-3)) ** 2).mean(1)
+    within(squares.mean(), 1, squares.std() / 20**0.5)
+    assert stats.kstest(ranks[:, 0], "uniform").pvalue > 1e-3
+
+
+def test_intervals_cover_when_the_model_is_wrong_and_still_inform(study):
+    rows = [row for seed in range(15) for row in study.one_wrong_model(study.FRESH + seed)]
+    default, bare = (
+        [row for row in rows if row["model"] == name] for name in ("default", "no discrepancy")
+    )
+    covered = sum(row["covered"] for row in default)
+    assert covered >= stats.binom(len(default), 0.9).ppf(1e-3)
+    assert covered > sum(row["covered"] for row in bare)
+    assert np.mean([row["width"] for row in default]) < 0.7  # the prior's is 0.95
+
+
+def test_most_of_the_real_beams_intervals_hold_the_truth(beam, beam_model):
+    """With independent discrepancies only a third of them do."""
+    measured, held = beam.measure(), 0
+    for pair in itertools.combinations(beam.responses, 2):
+        low, high = gc.calibrate(beam_model, beam.plan, measured[list(pair)]).interval()
+        held += bool(low < beam.truth < high)
+    assert held >= 12
+
+
+@pytest.mark.parametrize(
+    ("name", "reference"),
+    [("small", [0.65]), ("wiffle_ball", [9.81]), ("tower_ball_drop", [0.64, 10.34])],
+)
+def test_outside_data_sets(study, data_folder, name, reference):
+    runs, measured = study.read_data(data_folder, name)
+    posterior = gc.calibrate(gc.CalibrationModel(gc.fit_emulator(*runs)), **measured)
+    assert posterior.ess.min() >= 400
+    within(posterior.mean, reference, posterior.sd, 2)
