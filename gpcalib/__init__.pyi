@@ -1,10 +1,9 @@
 from . import kernels, problems
 from .calibration.calibrate import calibrate, calibration_program
-from .calibration.chains import ManyChains
 from .calibration.discrepancy import Discrepancy
 from .calibration.model import CalibrationModel
 from .calibration.posterior import Posterior
-from .calibration.sampling import sample
+from .calibration.sampling import ManyChains, sample
 from .diagnostics.checks import check
 from .diagnostics.sensitivity import sensitivity
 from .diagnostics.similarity import posterior_similarity, similarity_angle
@@ -21,6 +20,7 @@ from .planning.forecast import Forecast, preposterior
 from .planning.ranking import Ranking
 from .planning.robustness import ranking_robustness
 from .planning.selection import select_responses
+from .samplers.adaptive import SamplerRecord
 from .storage.files import load, save
 
 __version__: str
@@ -36,6 +36,7 @@ __all__ = [
     "PredictionVariance",
     "Ranking",
     "ResponseSubsetAcquisition",
+    "SamplerRecord",
     "as_emulator",
     "calibrate",
     "calibration_program",

@@ -22,6 +22,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 RESULTS = (
     gc.Emulator, FittedEmulator, CrossValidation, gc.Posterior, Prediction, Program, gc.Forecast,
     gc.Ranking, Front, Plan, Robustness, Check, Sensitivity, gc.problems.SuiteProblem,
+    gc.SamplerRecord,
 )  # fmt: skip
 SECTIONS = {
     "emulation": "Emulators",
@@ -31,13 +32,15 @@ SECTIONS = {
     "storage": "Saving and loading",
     "kernels": "`gpcalib.kernels`",
     "problems": "`gpcalib.problems`",
+    "samplers": "The sampler's record",
     "numerics": "Errors",
 }
 # Members that only the package itself calls.
 INTERNAL = """
     arguments chunk cost custom_fit dependent discrepancy_correlation draw feasible forward
     likelihood likeness locate_parameters mean moments position predictor priors refit scaled
-    setup split survey unknowns work work_harder
+    setup split survey unknowns work check_unchanged exact resolved spread_points steps by_name
+    
 """.split()  # noqa: SIM905
 
 

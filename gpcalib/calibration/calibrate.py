@@ -65,26 +65,29 @@ def calibrate(
         ess: the least effective sample size for every parameter.
 
     Raises:
-        ConvergenceError: if the sampler's diagnostics cannot be met.
+        ConvergenceError: if independent populations, chains or quadrature rules cannot be made to
+            agree.
     """
     check_choice(sampler, ("chains", "nuts", "quadrature"), "sampler")
     ess, seed = check_count(ess, "ess", 100, 1_000_000), resolve_seed(seed)
     program = calibration_program(model, x, y, method=method, noise_sd=noise_sd)
     if sampler == "quadrature":
-        values, mean, covariance = quadrature(program, 2 * ess, seed)
-        draws = {name: value.unflatten(0, (2, -1)) for name, value in values.items()}
-        estimates = Estimates(mean, covariance, torch.full_like(mean, ess), torch.ones_like(mean))
+        values, mean, covariance, size, record = quadrature(program, ess, seed)
+        draws = {name: v.unflatten(0, (2, -1)) if v.dim() > 1 else v for name, v in values.items()}
+        unmeasured = torch.full_like(mean, torch.nan)  # there are no chains to compare
+        estimates = Estimates(mean, covariance, torch.full_like(mean, size), unmeasured)
     else:
-        options: dict[str, Any] = {"chunk": program.chunk, "device": model.device}
-        options["likeness"] = None if program.sampled else program.likeness
-        draws, sizes, r_hat = sample(
+        likeness = None if program.sampled else program.likeness
+        options: dict[str, Any] = {"likeness": likeness, "chunk": max(program.chunk, 256)}
+        draws, sizes, r_hat, record = sample(
             program, sampler=sampler, ess=ess, seed=seed, progress=progress, **options
         )
         theta = draws["theta"].flatten(0, 1)
         # Differences from a draw make a fixed parameter's mean exact and its variance zero.
         moments = theta[0] + (theta - theta[0]).mean(0), covariance_of(theta - theta[0])
         estimates = Estimates(*moments, sizes["theta"], r_hat["theta"])
-    return Posterior(model, program.tables, method, _completed(program, draws, seed), estimates)
+    draws = _completed(program, draws, seed)
+    return Posterior(model, program.tables, method, draws, estimates, record, program.data.offset)
 
 
 def _completed(program: Program, draws: Values, seed: int) -> Values:

@@ -13,13 +13,22 @@ from torch.distributions import Distribution, biject_to, constraints, transforms
 from gpcalib.numerics.gaussian import LOG_TWO_PI
 from gpcalib.numerics.random import seeded
 
-__all__ = ["Coordinates", "cast", "exact_coordinates", "exact_family", "general_coordinates"]
+__all__ = [
+    "Coordinates",
+    "cast",
+    "draw_from",
+    "exact_coordinates",
+    "exact_family",
+    "general_coordinates",
+]
 
 
 def cast(item: Any, device: torch.device) -> Any:
     """A float64 copy of a distribution on `device`, which does not raise outside its support."""
     if isinstance(item, Tensor):
-        return item.detach().to(device, torch.float64 if item.is_floating_point() else None)
+        return item.detach().to(
+            device, torch.float64 if item.is_floating_point() else None, copy=True
+        )
     if type(item) in (list, tuple):
         return type(item)(cast(member, device) for member in item)
     if not isinstance(item, Distribution | transforms.Transform | constraints.Constraint):
@@ -51,13 +60,13 @@ class Coordinates(NamedTuple):
         batch = z.shape[:-1]
         z = z if self.base.event_shape else z.squeeze(-1)
         value = self.inner(z)
-        stretch = self.inner.log_abs_det_jacobian(z, value).reshape(*batch, -1).sum(-1)
+        stretch = self.inner.log_abs_det_jacobian(z, value).reshape((*batch, -1)).sum(-1)
         return self.outer(value).reshape(*batch, -1), self.base.log_prob(value) + stretch
 
     def encode(self, values: Tensor) -> Tensor:
         if self.base is None:
             return self.inner.inv(values)
-        shaped = values.reshape(*values.shape[:-1], *self.base.event_shape)
+        shaped = values.reshape((*values.shape[:-1], *self.base.event_shape))
         return self.inner.inv(self.outer.inv(shaped)).reshape(*values.shape[:-1], -1)
 
     def draw(self, scores: Tensor, seed: int) -> Tensor:
@@ -65,17 +74,18 @@ class Coordinates(NamedTuple):
         if self.base is None:
             return scores
         with seeded(seed, scores.device):
-            return self.inner.inv(_sample(self.base, scores.shape[:-1])).reshape(scores.shape)
+            return self.inner.inv(draw_from(self.base, scores.shape[:-1])).reshape(scores.shape)
 
 
-def _sample(distribution: Distribution, shape: torch.Size) -> Tensor:
+def draw_from(distribution: Distribution, shape: tuple[int, ...] = ()) -> Tensor:
+    """`distribution.sample(shape)`, made to follow the density."""
     if not isinstance(distribution, dist.LKJCholesky):
         return distribution.sample(shape)
     # Torch's LKJ draws do not follow its density beyond two dimensions, so use the C-vine.
     column = torch.tril_indices(distribution.dim, distribution.dim, -1)[1].to(
         distribution.concentration
     )
-    level = distribution.concentration + (distribution.dim - 2 - column) / 2
+    level = distribution.concentration[..., None] + (distribution.dim - 2 - column) / 2
     return transforms.CorrCholeskyTransform()(
         (2 * dist.Beta(level, level).sample(shape) - 1).atanh()
     )

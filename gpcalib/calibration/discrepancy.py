@@ -1,8 +1,9 @@
 """Beliefs about the simulator's discrepancy δ, and about the measurement noise."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import pandas as pd
 import torch
 from gpytorch.kernels import Kernel
 from pyro.distributions import LogNormal, Uniform
@@ -12,9 +13,10 @@ from torch.distributions import Distribution, constraints
 
 from gpcalib.calibration.priors import Prior, read_belief
 from gpcalib.data.names import check_choice
-from gpcalib.data.tables import by_name, read_matrix
+from gpcalib.data.tables import by_name, named, read_matrix
 from gpcalib.emulation.base import Emulator
 from gpcalib.kernels.correlation import check_family
+from gpcalib.numerics.copying import snapshot
 
 __all__ = ["Discrepancy", "noise_prior"]
 
@@ -55,6 +57,21 @@ class Discrepancy:
         check_choice(self.mean, ("zero", "constant"), "mean")
         if not isinstance(self.kernel, Kernel):
             check_family(self.kernel)
+        vars(self).update(snapshot(vars(self)))
+
+    def by_name(self, emulator: Emulator) -> "Discrepancy":
+        """The same beliefs, with whatever went by position tied to the emulator's names."""
+        responses, matrices = emulator.responses, {}
+        for field in ("correlation", "pattern"):
+            if _is_matrix(stated := getattr(self, field)):
+                matrix = read_matrix(stated, responses, field).numpy()
+                matrices[field] = pd.DataFrame(matrix, responses, responses)
+        return replace(
+            self,
+            sd=named(self.sd, responses, "sd", "response"),
+            lengthscale=named(self.lengthscale, emulator.input_space.names, "lengthscale", "input"),
+            **matrices,
+        )
 
     def priors(self, emulator: Emulator) -> tuple[dict[str, Prior], Tensor]:
         """The beliefs by Pyro site, and the matrix that the site for the correlation multiplies."""
@@ -109,10 +126,14 @@ def _scales(
     return prior
 
 
+def _is_matrix(stated: Any) -> bool:
+    return isinstance(stated, list | tuple) or int(getattr(stated, "ndim", 0)) > 0
+
+
 def _correlation(stated: Any, pattern: Any, emulator: Emulator) -> tuple[Prior, Tensor]:
     """The site, and the pattern that it multiplies. An LKJ site is a flattened root instead."""
     m, device = emulator.num_outputs, emulator.scale.device
-    is_matrix = isinstance(stated, list | tuple) or int(getattr(stated, "ndim", 0)) > 0
+    is_matrix = _is_matrix(stated)
     is_lkj = isinstance(stated, Distribution) and len(stated.event_shape) > 1
     if (is_matrix or is_lkj) and pattern is not None:
         raise ValueError("pattern goes with a correlation that is one number or its distribution")

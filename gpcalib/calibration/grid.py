@@ -1,21 +1,40 @@
 """Module 3 by Gauss–Legendre quadrature, for low-dimensional θ."""
 
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gpcalib.calibration.priors import Unknowns, Values
 from gpcalib.calibration.program import Program
+from gpcalib.numerics.batching import in_chunks, select
 from gpcalib.numerics.errors import ConvergenceError
 from gpcalib.numerics.quadrature import integrate
 from gpcalib.numerics.random import Stream, sobol_normal, substream
+from gpcalib.samplers.adaptive import SamplerRecord
 
-__all__ = ["decode_cube", "quadrature"]
+__all__ = ["Integrated", "decode_cube", "quadrature"]
 
 _MAX_DIMENSION = 3
 _MAX_EVALUATIONS = 2**25
 _TOLERANCE = 0.01  # of the posterior sd
+_FIRST_NODES = 256  # for the hyperparameters
+_ORDER = (12, 10, 8)  # of a panel's rule, by dimension
+# The first panels of each rule, by dimension. No two grids share an inner edge or a node.
+_SPLITS = ((32, 47, 67, 97, 137, 193, 277, 389), (7, 11, 17, 23, 31, 43), (4, 5, 7, 9, 11))
+_PROPOSALS_PER_DRAW = 8
+
+
+class Integrated(NamedTuple):
+    """Draws, with θ's mean and covariance from the rule itself."""
+
+    draws: Values
+    mean: Tensor
+    covariance: Tensor
+    ess: float  # of the draws
+    record: SamplerRecord
 
 
 def decode_cube(unknowns: Unknowns, cube: Tensor) -> tuple[Tensor, Tensor]:
@@ -25,81 +44,95 @@ def decode_cube(unknowns: Unknowns, cube: Tensor) -> tuple[Tensor, Tensor]:
     return theta, log_density + 0.5 * z.square().sum(-1)
 
 
-def quadrature(program: Program, count: int, seed: int) -> tuple[Values, Tensor, Tensor]:
-    """`count` draws, with θ's mean and covariance from the rule itself.
+def quadrature(program: Program, ess: int, seed: int) -> Integrated:
+    """Integrate on ever finer independent rules, until two in a row agree.
 
-    Uncertain hyperparameters are summed over Sobol nodes, doubled until the result settles.
+    Uncertain hyperparameters are summed over Sobol nodes, which double from one rule to the next.
     """
     dimension = program.unknowns.sizes[0]
     if dimension > _MAX_DIMENSION or program.sampled:
         raise ValueError(
             f"sampler='quadrature' serves up to {_MAX_DIMENSION} parameters, and not method='full'"
         )
-    nodes = 256 if program.unknowns.size > dimension else 1
-    rule = _Rule(program, nodes, seed)
-    while nodes > 1:
-        nodes *= 2
-        coarse, rule = rule, _Rule(program, nodes, seed)
-        sd, coarse_sd = (each.covariance.diagonal().sqrt() for each in (rule, coarse))
-        change = torch.maximum((rule.mean - coarse.mean).abs(), (sd - coarse_sd).abs())
-        if (change <= _TOLERANCE * sd)[program.model.free].all():
-            break
-    return rule.draw(count, Stream(seed, rule.mean.device)), rule.mean, rule.covariance
+    uncertain, coarse, evaluations = program.unknowns.size > dimension, None, 0
+    for level, splits in enumerate(_SPLITS[dimension - 1]):
+        nodes, splits = (_FIRST_NODES * 2**level, 4 + level) if uncertain else (1, splits)
+        rule = _Rule(program, nodes, splits, substream(seed, level), evaluations)
+        if coarse is not None and (error := rule.distance(coarse)) <= _TOLERANCE:
+            draws, size = rule.draw(2 * ess, Stream(seed, rule.mean.device))
+            if size >= ess:
+                record = SamplerRecord("quadrature", seed, rule.evaluations, error=error)
+                return Integrated(draws, rule.mean, rule.covariance, size, record)
+        coarse, evaluations = rule, rule.evaluations
+    raise ConvergenceError("independent quadrature rules disagree here; use the default sampler")
 
 
 class _Rule:
-    def __init__(self, program: Program, nodes: int, seed: int) -> None:
+    def __init__(self, program: Program, nodes: int, splits: int, seed: int, spent: int) -> None:
         self.program, unknowns, device = program, program.unknowns, program.model.device
         others = Unknowns({name: p for name, p in unknowns.priors.items() if name != "theta"})
         scores = sobol_normal(nodes, others.size, substream(seed, 0)).to(device)
-        values = others.decode(others.draw(scores, substream(seed, 1)))[0]
-        self.others = {name: value.expand(nodes, -1) for name, value in values.items()}
-        self.nodes, self.evaluations = nodes, 0
+        self.others = others.decode(others.draw(scores, substream(seed, 1)))[0]
+        self.nodes, self.evaluations, dimension = nodes, spent, unknowns.sizes[0]
 
         def log_density(cube: Tensor, panel: Tensor, _: Tensor) -> Tensor:
-            table = self._table(cube.flatten(0, 1), total=True)
-            return table.view(cube.shape[:2])[panel]
+            totals = self._in_chunks(
+                lambda piece: self._table(piece).logsumexp(-1), cube.flatten(0, 1)
+            )
+            return totals.view(cube.shape[:2])[panel]
 
-        order = (12, 10, 8)[unknowns.sizes[0] - 1]
-        self.panels = integrate(log_density, 1, unknowns.sizes[0], device, order=order)
+        options = {
+            "order": _ORDER[dimension - 1],
+            "splits": splits,
+            "max_nodes": _MAX_EVALUATIONS // 8,
+        }
+        self.panels = integrate(log_density, 1, dimension, device, **options)
         self.mass = self.panels.log_mass.flatten().exp()
         theta = decode_cube(unknowns, self.panels.nodes.flatten(0, 1))[0]
         self.mean = self.mass @ theta
         self.covariance = (self.mass * (theta - self.mean).mT) @ (theta - self.mean)
 
+    def distance(self, other: "_Rule") -> float:
+        """The largest difference in a mean or an sd, in posterior sds."""
+        sd, other_sd = (each.covariance.diagonal().sqrt() for each in (self, other))
+        change = torch.maximum((self.mean - other.mean).abs(), (sd - other_sd).abs()) / sd
+        return float(change[self.program.model.free].nan_to_num(math.inf).max())
+
     def _log_density(self, cube: Tensor, others: Values) -> Tensor:
         theta, log_prior = decode_cube(self.program.unknowns, cube)
         return log_prior + self.program.log_likelihood(others | {"theta": theta})
 
-    def _table(self, cube: Tensor, *, total: bool) -> Tensor:
-        """The density at each point with every hyperparameter node, or its sum over the nodes."""
+    def _in_chunks(self, function: Callable[[Tensor], Tensor], cube: Tensor) -> Tensor:
         self.evaluations += len(cube) * self.nodes
         if self.evaluations > _MAX_EVALUATIONS:
             raise ConvergenceError("quadrature needs too many nodes here; use the default sampler")
-        size, rows = self.program.chunk, []
-        for piece in cube.split(math.ceil(size / self.nodes)):
-            batches = (
-                {name: value[start : start + size] for name, value in self.others.items()}
-                for start in range(0, self.nodes, size)
-            )
-            row = torch.cat([self._log_density(piece[:, None], batch) for batch in batches], -1)
-            rows.append(row.logsumexp(-1) if total else row)
-        return torch.cat(rows)
+        return in_chunks(function, math.ceil(self.program.chunk / self.nodes), cube)
 
-    def draw(self, count: int, stream: Stream) -> Values:
-        """Propose evenly within the nodes' cells, then resample by the exact density."""
-        proposals = 8 * count
+    def _table(self, cube: Tensor) -> Tensor:
+        """The density at each point with every hyperparameter node."""
+
+        def some(nodes: Tensor) -> Tensor:
+            return self._log_density(cube[:, None], select(self.others, nodes)).mT
+
+        return in_chunks(some, self.program.chunk, torch.arange(self.nodes)).mT
+
+    def draw(self, count: int, stream: Stream) -> tuple[Values, float]:
+        """Propose evenly within the nodes' cells, then resample by the exact density.
+
+        Also returns the effective size of the result, which both steps reduce.
+        """
+        proposals = _PROPOSALS_PER_DRAW * count
         cell = stream.resample(self.mass.log(), proposals)
         distinct, which = cell.unique(return_inverse=True)
-        table = self._table(self.panels.nodes.flatten(0, 1)[distinct], total=False)
+        table = self._in_chunks(self._table, self.panels.nodes.flatten(0, 1)[distinct])
         cumulative = table.softmax(-1).cumsum(-1) + torch.arange(len(table)).to(table)[:, None]
         node = torch.searchsorted(cumulative.flatten(), which + stream.uniform(proposals))
         node = (node - which * self.nodes).clamp(0, self.nodes - 1)
         low, width = (t.flatten(0, 1)[cell] for t in (self.panels.lows, self.panels.widths))
         cube = low + width * stream.uniform(*low.shape)
-        parts = zip(cube.split(self.program.chunk), node.split(self.program.chunk), strict=True)
-        exact = [self._log_density(c, {n: v[i] for n, v in self.others.items()}) for c, i in parts]
-        kept = stream.resample(torch.cat(exact) - table[which, node], count)
-        kept = kept[stream.uniform(count).argsort()]
+        exact = in_chunks(self._log_density, self.program.chunk, cube, select(self.others, node))
+        log_weight = exact - table[which, node]
+        kept = stream.resample(log_weight, count)[stream.uniform(count).argsort()]
         theta = decode_cube(self.program.unknowns, cube[kept])[0]
-        return {"theta": theta} | {name: value[node[kept]] for name, value in self.others.items()}
+        size = 1 / (1 / count + float(log_weight.softmax(0).square().sum()))
+        return {"theta": theta} | select(self.others, node[kept]), size

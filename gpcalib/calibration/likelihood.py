@@ -16,8 +16,8 @@ from gpcalib.calibration.model import CalibrationModel
 from gpcalib.calibration.priors import Values
 from gpcalib.emulation.base import Emulator, Moments
 from gpcalib.kernels.kronecker import Cells, kronecker, take
+from gpcalib.numerics.batching import chunk_size
 from gpcalib.numerics.gaussian import LOG_TWO_PI, cholesky, eye_like, log_density
-from gpcalib.numerics.parallel import chunk_size
 
 __all__ = ["Errors", "Layout", "Likelihood", "check_side"]
 
@@ -98,6 +98,7 @@ class Likelihood:
         self.replicated = bool(self.spare.any())
         self.noise_share = (design.known == 0) / design.repeats
         self.pattern = model.pattern[self.index][:, self.index]
+        self.diagonal = model.discrepancy is None and model.emulator.exact
         self.bins = self._pack(coupled)
         self.layout = self._lay_out()
 
@@ -269,10 +270,17 @@ class Likelihood:
         errors: Errors | None = None,
     ) -> Tensor:
         """Of the standardised means and sums of squares; -inf where θ breaks the constraint."""
-        emulated = self.emulated(self.moments(values["theta"], emulator))
-        return self.constrained(
-            self.score(data, emulated, errors or self.errors(values)), values["theta"]
-        )
+        moments, errors = self.moments(values["theta"], emulator), errors or self.errors(values)
+        if self.diagonal:
+            return self.constrained(self._diagonal_score(data, moments, errors), values["theta"])
+        return self.constrained(self.score(data, self.emulated(moments), errors), values["theta"])
+
+    def _diagonal_score(self, data: Measurements, moments: Moments, errors: Errors) -> Tensor:
+        mean = Cells(self.local[None], self.design.setting[None]).read(moments.mean).squeeze(-2)
+        variance = self.design.known + self.noise_share * take(errors.noise, self.local)
+        score = -0.5 * ((data.means - mean).square() / variance + variance.log() + LOG_TWO_PI)
+        slope, level = self.replicate_terms(errors)
+        return score.sum(-1) + (take(data.squares, self.index) * slope + level).sum(-1)
 
     def constrained(self, log_prob: Tensor, theta: Tensor) -> Tensor:
         possible = ~log_prob.isnan()

@@ -11,7 +11,7 @@ from gpcalib.data.tables import Table, TableLike, align, read_columns, read_per_
 from gpcalib.emulation.base import Emulator
 from gpcalib.emulation.runs import distinct_rows
 
-__all__ = ["Design", "Measurements", "read_measurements", "reduce_measurements"]
+__all__ = ["Design", "Measurements", "read_measurements", "reduce_measurements", "unknown_offset"]
 
 
 class Design(NamedTuple):
@@ -58,6 +58,7 @@ class Measurements(NamedTuple):
     design: Design
     means: Tensor  # ... x N
     squares: Tensor  # ... x m
+    offset: Tensor | None = None  # m: what was taken from the means, and belongs to δ
 
 
 def read_measurements(
@@ -83,22 +84,33 @@ def read_measurements(
 
 def _refuse_impossible(model: CalibrationModel, y: Table, noise_sd: Table) -> None:
     """Values that no θ, discrepancy or noise could give are most likely in other units."""
-    if model.discrepancy and model.discrepancy.mean == "constant":
-        return
     emulator = model.emulator
+    offset = model.discrepancy is not None and model.discrepancy.mean == "constant"
+    centre = y.values.to(emulator.scale).nanmedian(0).values if offset else emulator.centre
     sites = (model.priors[name] for name in ("noise_sd", "discrepancy_sd") if name in model.priors)
     allowed = noise_sd.values.to(emulator.scale).nan_to_num() + sum(
         p.spread_of_values.amax(0) for p in sites
     )
-    far = (y.values.to(allowed) - emulator.centre).abs() > 25 * emulator.scale + 8 * allowed
-    y.refuse(far, "far beyond anything that the model could give; check its units")
+    far = (y.values.to(allowed) - centre).abs() > 25 * emulator.scale + 8 * allowed
+    remedy = "check its units, or make it NaN if it marks a failed reading"
+    y.refuse(far, f"far beyond anything that the model could give; {remedy}")
 
 
-def reduce_measurements(emulator: Emulator, x: Tensor, y: Tensor, noise_sd: Tensor) -> Measurements:
+def unknown_offset(model: CalibrationModel, y: Tensor) -> Tensor | None:
+    """Where to centre the wide prior of a constant mean in δ, so that its size cannot matter."""
+    if model.discrepancy is None or model.discrepancy.mean != "constant":
+        return None
+    return ((y.nanmean(0) - model.emulator.centre) / model.emulator.scale).nan_to_num()
+
+
+def reduce_measurements(
+    emulator: Emulator, x: Tensor, y: Tensor, noise_sd: Tensor, offset: Tensor | None = None
+) -> Measurements:
     """Sufficient statistics. Measurements with known noise are averaged by their precisions."""
     settings, setting = distinct_rows(emulator.input_space.to_unit(x))
     row, response = y.isfinite().nonzero().mT
     value = ((y - emulator.centre) / emulator.scale)[row, response]
+    value = value if offset is None else value - offset[response]
     precision = (emulator.scale / noise_sd)[row, response].square()
     key = (response * len(settings) + setting[row]) * 2 + precision.isfinite()
     keys, entry, count = key.unique(return_inverse=True, return_counts=True)
@@ -109,4 +121,4 @@ def reduce_measurements(emulator: Emulator, x: Tensor, y: Tensor, noise_sd: Tens
     squares = torch.zeros_like(emulator.scale).index_add(0, response, scatter)
     cell, known = keys // 2, (keys % 2) / total
     design = Design(settings, cell // len(settings), cell % len(settings), count.double(), known)
-    return Measurements(design, means, squares)
+    return Measurements(design, means, squares, offset)

@@ -1,6 +1,5 @@
 """The one statement of a problem, for planning and for calibration."""
 
-import copy
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -16,10 +15,12 @@ from torch.distributions import Distribution
 from gpcalib.calibration.discrepancy import Discrepancy, noise_prior
 from gpcalib.calibration.priors import Belief, Prior, Unknowns, Values, read_belief
 from gpcalib.data.display import Tabular
-from gpcalib.data.names import locate
-from gpcalib.data.tables import by_name
+from gpcalib.data.names import listing, locate
+from gpcalib.data.tables import by_name, named
 from gpcalib.emulation.base import Emulator
 from gpcalib.kernels.correlation import correlation
+from gpcalib.kernels.separable import private_spatial
+from gpcalib.numerics.copying import snapshot
 from gpcalib.numerics.gaussian import covariance_of
 from gpcalib.numerics.parallel import LIBRARY_LOCK
 from gpcalib.numerics.random import sobol_normal, substream
@@ -61,7 +62,12 @@ class CalibrationModel(Tabular):
             raise TypeError("emulator must come from fit_emulator or as_emulator")
         if not isinstance(discrepancy, Discrepancy | None):
             raise TypeError(f"discrepancy must be a Discrepancy or None, not {discrepancy!r}")
-        self.emulator, self.discrepancy, self.constraint = emulator, discrepancy, constraint
+        emulator = emulator.own_copy()
+        self.emulator, self.discrepancy, self.constraint = (
+            emulator,
+            discrepancy,
+            snapshot(constraint),
+        )
         self.device = emulator.scale.device
         self.parameters, self.responses = emulator.parameter_space.names, emulator.responses
         independent = torch.eye(len(self.responses)).to(emulator.scale)
@@ -73,26 +79,48 @@ class CalibrationModel(Tabular):
         }
         self.kernel: Any = discrepancy.kernel if discrepancy else None
         if isinstance(self.kernel, Kernel):
-            self.kernel = copy.deepcopy(self.kernel).to(self.device, torch.float64)
+            self.kernel = private_spatial(self.kernel, len(emulator.input_space), self.device)
             self.kernel.requires_grad_(False)
         self.free = sorted(self.priors["theta"].free)
         if not self.free:
             raise ValueError("prior holds every parameter fixed, so there is nothing to calibrate")
         self._check_range()
+        joint = isinstance(self.priors["theta"].beliefs, Distribution)
+        self.stated = {
+            "prior": snapshot(
+                prior if joint else named(prior, self.parameters, "prior", "parameter")
+            ),
+            "discrepancy": discrepancy and discrepancy.by_name(emulator),
+            "noise_sd": snapshot(named(noise_sd, self.responses, "noise_sd", "response")),
+        }
 
-    def arguments(self) -> dict[str, Any]:
-        """Constructor arguments that give this model again."""
+    def resolved(self) -> dict[str, Any]:
+        """The beliefs with their defaults written out, as arguments for the constructor."""
         return {
-            "emulator": self.emulator,
             "prior": self.priors["theta"].beliefs,
-            "discrepancy": self.discrepancy,
+            "discrepancy": self.resolved_discrepancy(),
             "noise_sd": self.priors["noise_sd"].beliefs,
-            "constraint": self.constraint,
         }
 
     def replace(self, **changes: Any) -> "CalibrationModel":
-        """A copy with some of the constructor's arguments changed."""
-        return CalibrationModel(**(self.arguments() | changes))
+        """A copy with some of the constructor's arguments changed.
+
+        With another emulator, stated beliefs follow their names, and the rest take its defaults.
+        """
+        kept: dict[str, Any] = {"emulator": self.emulator, "constraint": self.constraint}
+        if "emulator" not in changes:
+            model = CalibrationModel(**kept | self.resolved() | changes)
+            model.stated |= {name: v for name, v in self.stated.items() if name not in changes}
+            model.discrepancy = changes.get("discrepancy", self.discrepancy)
+            return model
+        model = CalibrationModel(**kept | self.stated | changes)
+        joint = isinstance(self.priors["theta"].beliefs, Distribution) and "prior" not in changes
+        if joint and model.parameters != self.parameters:
+            raise ValueError(
+                f"prior is a joint distribution of {listing(self.parameters)}, but emulator has "
+                f"{listing(model.parameters)}; give the prior again, in that order"
+            )
+        return model
 
     @cached_property
     def dependent(self) -> Tensor:

@@ -8,8 +8,8 @@ from torch import Tensor
 from gpcalib.calibration.likelihood import Errors, Likelihood
 from gpcalib.calibration.measurements import Measurements
 from gpcalib.calibration.priors import Values
+from gpcalib.numerics.batching import chunk_size
 from gpcalib.numerics.optimise import minimise
-from gpcalib.numerics.parallel import chunk_size
 
 __all__ = ["Module2"]
 

@@ -1,5 +1,6 @@
 """The result of a calibration."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from gpcalib.calibration.priors import Values
 from gpcalib.data.display import Tabular
 from gpcalib.data.names import check_choice, check_count, listing
 from gpcalib.data.tables import TableLike
+from gpcalib.samplers.adaptive import SamplerRecord
 
 __all__ = ["Estimates", "Posterior"]
 
@@ -34,24 +36,29 @@ class Posterior(Tabular):
         samples: θ, `n x r`.
         mean, covariance, sd: θ's moments.
         ess, r_hat: for each parameter, the worse of the figures for its location and its spread.
+            Quadrature has no chains, so its `r_hat` is NaN.
+        record: what ran and what it measured, or `None` if loaded from a file of format 1.
         draws: every site of the Pyro program, each `chains x draws x length`.
     """
 
     def __init__(
         self,
         model: CalibrationModel,
-        tables: tuple[Tensor, ...],
+        tables: tuple[Tensor, Tensor, Tensor],
         method: str,
         draws: Values,
         estimates: Estimates,
+        record: SamplerRecord | None = None,
+        offset: Tensor | None = None,
     ) -> None:
+        self.record, self.offset = record, offset
         self.model, self.tables, self.method, self.draws = model, tables, method, draws
         self.mean, self.covariance, self.ess, self.r_hat = estimates
         self.samples, self.sd = draws["theta"].flatten(0, 1), self.covariance.diagonal().sqrt()
 
     @cached_property
     def data(self) -> Measurements:
-        return reduce_measurements(self.model.emulator, *self.tables)
+        return reduce_measurements(self.model.emulator, *self.tables, self.offset)
 
     @property
     def contraction(self) -> Tensor:
@@ -80,7 +87,7 @@ class Posterior(Tabular):
 
     def to_frame(self) -> pd.DataFrame:
         """The samples of θ, one column for each parameter."""
-        return pd.DataFrame(self.samples.cpu().numpy(), columns=self.model.parameters)
+        return pd.DataFrame(self.samples.cpu().numpy(), columns=self.model.parameters, copy=True)
 
     def thinned(self, count: int) -> Values:
         """Up to `count` evenly spaced draws of every site."""
@@ -111,7 +118,10 @@ class Posterior(Tabular):
         space = self.model.emulator.input_space
         settings = space.settings(x)
         mean, sd, lower, upper = self.predictor(draws).marginals(settings, quantity, level)
-        names, measured = (space.names, self.model.responses), (self.tables[0], self.tables[1])
+        names, measured = (
+            (space.names, self.model.responses),
+            (self.tables[0].clone(), self.tables[1].clone()),
+        )
         return Prediction(quantity, level, *names, settings, mean, sd, lower, upper, measured)
 
     def reality(self, *, draws: int = 128) -> Reality:
@@ -119,25 +129,40 @@ class Posterior(Tabular):
         return Reality(self.predictor(draws))
 
     def to_arviz(self) -> Any:
-        """ArviZ's `InferenceData` (0.x) or `DataTree` (1.x) of θ and the uncertain sites."""
+        """ArviZ's `InferenceData` (0.x) or `DataTree` (1.x) of θ and the uncertain sites.
+
+        Where a parameter has the name of a site or dimension, that gets an underscore added. ArviZ
+        reserves `chain` and `draw`, so there the parameter does.
+        """
         import arviz
 
-        theta, *others = self.draws.items()
-        sites = dict(zip(self.model.parameters, theta[1].unbind(-1), strict=True))
-        sites |= {name: value for name, value in others if (value != value[0, 0]).any()}
-        arrays = {name: value.cpu().numpy() for name, value in sites.items()}
-        dims = {
-            "discrepancy_sd": "response",
-            "noise_sd": "response",
-            "discrepancy_lengthscale": "input",
+        taken = {"chain", "draw"}
+
+        def unused(name: str, besides: Sequence[str] = self.model.parameters) -> str:
+            while name in taken or name in besides:
+                name += "_"
+            taken.add(name)
+            return name
+
+        names = [
+            unused(name) if name in ("chain", "draw") else name for name in self.model.parameters
+        ]
+        sites = dict(zip(names, self.draws["theta"].unbind(-1), strict=True))
+        response, input_ = unused("response"), unused("input")
+        along = {
+            "discrepancy_sd": response,
+            "noise_sd": response,
+            "discrepancy_lengthscale": input_,
         }
-        labels = {
-            "dims": {name: [dim] for name, dim in dims.items() if name in arrays},
-            "coords": {
-                "response": list(self.model.responses),
-                "input": list(self.model.emulator.input_space.names),
-            },
-        }
+        dims = {}
+        for site, value in self.draws.items():
+            if site != "theta" and (value != value[0, 0]).any():
+                sites[name := unused(site)] = value
+                dims[name] = [along.get(site) or unused(f"{site}_entry")]
+        arrays = {name: value.cpu().numpy().copy() for name, value in sites.items()}
+        inputs = self.model.emulator.input_space.names
+        coords = {response: list(self.model.responses), input_: list(inputs)}
+        labels = {"dims": dims, "coords": coords}
         if arviz.__version__.startswith("0."):
             return arviz.from_dict(posterior=arrays, **labels)
         return arviz.from_dict({"posterior": arrays}, **labels)

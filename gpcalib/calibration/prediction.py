@@ -76,6 +76,7 @@ class Predictor:
     def __init__(
         self, model: CalibrationModel, data: Measurements, draws: Values, method: str
     ) -> None:
+        model.emulator.check_unchanged()
         self.model, self.data, self.draws = model, data, draws
         responses = data.design.responses
         self.coupled = method == "modular"
@@ -103,7 +104,10 @@ class Predictor:
             mean, covariance = targets.predict(moments, errors, y)
             means.append(mean)
             covariances.append(covariance)
-        return torch.cat(means), torch.cat(covariances)
+        mean = torch.cat(means)
+        if self.data.offset is not None and quantity != "simulator":
+            mean = mean + self.data.offset[likelihood.index][targets.cells.response]
+        return mean, torch.cat(covariances)
 
     @torch.no_grad()
     def marginals(self, x: Tensor, quantity: str, level: float) -> list[Tensor]:
@@ -139,6 +143,9 @@ class Reality(GaussianModel):
         self.predictor, emulator = predictor, predictor.model.emulator
         self.responses, self.bounds = emulator.responses, emulator.input_space.bounds
         self.centre, self.scale = emulator.centre, emulator.scale
+
+    def _move(self, device: torch.device) -> None:
+        raise ValueError("a posterior cannot move; save it, and load it with device=")
 
     def noise_variance(self) -> Tensor:
         return self.predictor.draws["noise_sd"].square().mean(0)

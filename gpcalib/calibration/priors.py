@@ -58,6 +58,7 @@ class Prior(TorchDistribution):
         typical: the fixed numbers, with a central value for each uncertain entry.
     """
 
+    has_rsample = True  # trivially, since there is nothing to differentiate by
     arg_constraints: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, beliefs: Sequence[Belief] | Distribution, device: torch.device) -> None:
@@ -134,7 +135,12 @@ class Prior(TorchDistribution):
     def support(self) -> constraints.Constraint:
         return _Support(self)
 
-    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+    @property
+    def mean(self) -> Tensor:
+        """From draws: it only tells a guide where to start."""
+        return self.spread_of_values.mean(0)
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         scores = torch.randn(*sample_shape, self.size, dtype=torch.float64, device=self.device)
         z = self.draw(scores, int(torch.randint(2**31, ())))
         return self.decode(z)[0].expand(*sample_shape, -1)
@@ -165,9 +171,12 @@ class _Support(constraints.Constraint):
 class _Decoding(Transform):
     domain, codomain, bijective = constraints.real_vector, constraints.real_vector, True
 
-    def __init__(self, support: _Support) -> None:
-        super().__init__()
+    def __init__(self, support: _Support, cache_size: int = 0) -> None:
+        super().__init__(cache_size)
         self.prior = support.prior
+
+    def with_cache(self, cache_size: int = 1) -> "_Decoding":
+        return _Decoding(_Support(self.prior), cache_size)
 
     def _call(self, z: Tensor) -> Tensor:
         return self.prior.decode(z)[0]

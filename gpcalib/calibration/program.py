@@ -9,11 +9,12 @@ from torch import Tensor
 
 from gpcalib.calibration.full import SampledEmulator
 from gpcalib.calibration.likelihood import Likelihood
-from gpcalib.calibration.measurements import Measurements, reduce_measurements
+from gpcalib.calibration.measurements import Measurements, reduce_measurements, unknown_offset
 from gpcalib.calibration.model import CalibrationModel
 from gpcalib.calibration.modular import Module2
 from gpcalib.calibration.priors import Prior, Unknowns, Values
 from gpcalib.data.names import check_choice
+from gpcalib.numerics.batching import in_chunks
 
 __all__ = ["Program"]
 
@@ -26,10 +27,15 @@ class Program:
     `noise_sd` (m). The likelihood is the factor `measurements`. Sites may carry a leading batch.
     """
 
-    def __init__(self, model: CalibrationModel, tables: tuple[Tensor, ...], method: str) -> None:
+    def __init__(
+        self, model: CalibrationModel, tables: tuple[Tensor, Tensor, Tensor], method: str
+    ) -> None:
         check_choice(method, ("bayes", "modular", "full"), "method")
+        model.emulator.check_unchanged()
         self.model, self.tables, self.method = model, tables, method
-        self.data: Measurements = reduce_measurements(model.emulator, *tables)
+        self.data: Measurements = reduce_measurements(
+            model.emulator, *tables, unknown_offset(model, tables[1])
+        )
         design = self.data.design
         self.likelihood = Likelihood(model, design, coupled=method == "modular")
         self.likelihood.check_size()
@@ -45,9 +51,19 @@ class Program:
     @property
     def chunk(self) -> int:
         """How large a batch to evaluate at once."""
-        return self.likelihood.chunk(self.sampled.cost if self.sampled else 0)
+        likelihood = self.likelihood
+        unbuilt = likelihood.layout.values - 4 * len(likelihood.local) if likelihood.diagonal else 0
+        return likelihood.chunk(self.sampled.cost if self.sampled else -unbuilt)
 
     def log_likelihood(self, values: Values) -> Tensor:
+        """In chunks, so that no caller's batch can exhaust the memory."""
+        shapes = {value.shape[:-1] for value in values.values() if value.dim() > 1}
+        if len(shapes) != 1 or (batch := shapes.pop()).numel() <= self.chunk:
+            return self._log_likelihood(values)
+        rows = {name: v.flatten(0, -2) if v.dim() > 1 else v for name, v in values.items()}
+        return in_chunks(self._log_likelihood, self.chunk, rows).view(batch)
+
+    def _log_likelihood(self, values: Values) -> Tensor:
         if self.sampled is None:
             return self.likelihood.log_prob(self.data, values)
         emulator, log_weight = self.sampled.at(values)

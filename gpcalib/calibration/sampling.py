@@ -1,34 +1,39 @@
-"""Running a Pyro model's chains until their diagnostics pass."""
+"""Sampling any Pyro model: `sample`, and the same chains as a kernel for Pyro's `MCMC`."""
 
-import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from pyro.infer import MCMC, NUTS
+from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
 from torch import Tensor
 
-from gpcalib.calibration.chains import STARTS, Likeness, ManyChains, explore
+from gpcalib.calibration.nuts import NutsChains
 from gpcalib.calibration.potential import Potential
+from gpcalib.calibration.program import Program
 from gpcalib.data.names import check_choice, check_count
-from gpcalib.numerics.convergence import diagnose
-from gpcalib.numerics.errors import ConvergenceError
-from gpcalib.numerics.gaussian import cholesky, covariance_of
-from gpcalib.numerics.parallel import LIBRARY_LOCK, progress_bar
-from gpcalib.numerics.random import Stream, resolve_seed, seeded, substream
+from gpcalib.numerics.parallel import progress_bar
+from gpcalib.numerics.random import Stream, resolve_seed, substream
+from gpcalib.samplers.adaptive import Converged, Runner, SamplerRecord, converge
+from gpcalib.samplers.chains import STARTS, BatchedChains
+from gpcalib.samplers.exploration import Exploration
 
-__all__ = ["Chains", "sample"]
+__all__ = ["Chains", "ManyChains", "sample"]
 
-_MAX_ROUNDS = 12
-_NUISANCE_R_HAT = 1.05
+Likeness = Callable[[dict[str, Tensor]], Callable[[], Any]]
+
+_MAX_COPIES = 16
+_DRAWS_PER_COPY = 50  # effective ones; every chain must warm up, which more chains would not repay
+_TUNING_ESS = 400
 
 
 class Chains(NamedTuple):
-    """Each by site name: draws `chains x draws x ...`, and their diagnostics."""
+    """By site name: draws `chains x draws x ...` and their diagnostics; then what ran."""
 
     draws: dict[str, Tensor]
     ess: dict[str, Tensor]
     r_hat: dict[str, Tensor]
+    record: SamplerRecord
 
 
 @torch.inference_mode(False)
@@ -41,142 +46,118 @@ def sample(
     progress: bool | None = None,
     chunk: int = 256,
     likeness: Likeness | None = None,
-    device: torch.device | str = "cpu",
+    device: torch.device | str | None = None,
 ) -> Chains:
     """Sample a Pyro model, such as one that extends `calibration_program`.
 
-    Goes on until the site `theta` (or, without one, every site) has the effective sample size
-    `ess` and a split R-hat below max(1.01, 1 + 16/`ess`). Other sites may reach 1.05.
+    Goes on until independent populations find the same modes, and the site `theta` (or, without
+    one, every site) has the effective sample size `ess` and a split R-hat below
+    max(1.01, 1 + 16/`ess`). Other sites may reach 1.05.
 
     Args:
-        model: takes no arguments, and broadcasts over one leading batch dimension of its sites.
+        model: takes no arguments. It is far faster if it broadcasts over a batch dimension to the
+            left of its plates; a model that does not is run one point at a time.
         sampler: `"chains"` for `ManyChains`, or `"nuts"` for four chains of Pyro's own NUTS.
         chunk, likeness: as in `ManyChains`.
+        device: where to return the draws. The sampler itself works where the model does.
 
     Raises:
-        ConvergenceError: if the diagnostics still fail after many rounds.
+        ConvergenceError: if the populations or the chains still disagree at the greatest effort.
     """
     check_choice(sampler, ("chains", "nuts"), "sampler")
     ess, seed = check_count(ess, "ess", 100, 1_000_000), resolve_seed(seed)
-    with LIBRARY_LOCK, progress_bar("Sampling", None, progress) as bar:
-        device = torch.device(device)
-        runner: _Jumping | _Nuts
-        if sampler == "chains":
-            options: dict[str, Any] = {"likeness": likeness, "on_step": bar.update}
-            # Many short chains share the cost of each call, but every one of them must warm up.
-            options["copies"] = max(1, min(16, ess // 50, chunk // STARTS))
-            runner = _Jumping(ManyChains(model, seed=seed, chunk=chunk, device=device, **options))
-        else:
-            runner = _Nuts(Potential(model, chunk, device), seed, bar.update)
-        kept: list[dict[str, Tensor]] = []
-        length = runner.first_length(ess)
-        for round_ in range(_MAX_ROUNDS):
-            kept.append(runner.run(length))
-            # Early rounds had the poorest proposals, and can hold long spells in one place.
-            kept = kept[-3:]
-            draws = {name: torch.cat([part[name] for part in kept], 1) for name in kept[0]}
-            chains = _diagnosed({name: runner.joined(value) for name, value in draws.items()})
-            shortfall, worst = _shortfall(chains, ess)
-            if shortfall <= 1:
-                return chains
-            bar.set_postfix_str(worst, refresh=False)
-            so_far = next(iter(draws.values())).shape[1]
-            length = math.ceil(so_far * min(max(1.2 * shortfall - 1, 0.4), 1.5))
-            length = min(length, 32 * runner.first_length(ess))
-            runner.adapt(round_, shortfall)
-    raise ConvergenceError(
-        f"the chains did not mix: {worst}. The posterior may be a very thin curved ridge; "
-        "hold one of the parameters that trade off fixed, or narrow its prior"
+    potential = _potential(model, chunk)
+    with progress_bar("Sampling", None, progress) as bar:
+        found = _converge(potential, sampler, ess, None, seed, likeness, bar.update)
+    draws, sizes, r_hat = (potential.unpack(figures.to(device)) for figures in found[:3])
+    sizes, r_hat = ({name: v.flatten() for name, v in each.items()} for each in (sizes, r_hat))
+    return Chains(draws, sizes, r_hat, found.record)
+
+
+class ManyChains(MCMCKernel):
+    """Use as `MCMC(ManyChains(model), num_samples, warmup_steps)`; draws are `draw x chain x ...`.
+
+    Each run starts afresh. It tempers independent populations from the prior until they find the
+    same modes, and tunes the chains until they mix. Each step then proposes jumps to fresh draws
+    from a mixture, and follows a Hamiltonian trajectory if those are seldom accepted.
+
+    Args:
+        model: any Pyro model, as in `sample`. It gets the arguments of `mcmc.run`.
+        copies: how many chains leave each of 16 starting points.
+        chunk: the largest batch to give the model, which bounds the memory.
+        device: where to return the draws.
+        likeness: given posterior draws by site, returns a cheaper model with the same sites. It
+            may steer the trajectories; the model itself still accepts or rejects them.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        *,
+        copies: int = 1,
+        seed: int | None = 0,
+        chunk: int = 256,
+        device: torch.device | str | None = None,
+        likeness: Likeness | None = None,
+        on_step: Callable[[], object] = lambda: None,
+    ) -> None:
+        self.model, self.copies = model, check_count(copies, "copies", 1, 4096)
+        self.seed, self.chunk, self.device = resolve_seed(seed), chunk, device
+        self.likeness, self.on_step = likeness, on_step
+        self.transforms: dict[str, Any] = {}
+
+    @property
+    def initial_params(self) -> dict[str, Tensor]:
+        return self.potential.unpack(self.chains.values.to(self.device))
+
+    @initial_params.setter
+    def initial_params(self, _: Any) -> None:
+        raise ValueError("ManyChains finds its own starting points, by tempering")
+
+    def setup(self, warmup_steps: int, *args: Any, **kwargs: Any) -> None:
+        model = partial(self.model, *args, **kwargs) if args or kwargs else self.model
+        self.potential, self.seed = _potential(model, self.chunk), substream(self.seed, 0)
+        options = _TUNING_ESS, self.copies, self.seed, self.likeness, self.on_step
+        self.chains: Any = _converge(self.potential, "chains", *options).runner
+
+    @torch.no_grad()
+    def sample(self, params: Any) -> dict[str, Tensor]:
+        self.chains.step()
+        return self.initial_params
+
+
+def _potential(model: Callable[[], Any], chunk: int) -> Potential:
+    batch = model.chunk if isinstance(model, Program) else None
+    return Potential(model, check_count(chunk, "chunk", 1, 2**30), batch)
+
+
+@torch.no_grad()
+def _converge(
+    potential: Potential,
+    sampler: str,
+    ess: int,
+    copies: int | None,
+    seed: int,
+    likeness: Likeness | None,
+    on_step: Callable[[], object],
+) -> Converged:
+    def surrogate(values: Tensor) -> Potential:
+        assert likeness is not None
+        return Potential(likeness(potential.unpack(values)), potential.chunk)
+
+    def start(exploration: Exploration) -> Runner:
+        own = substream(seed, 0, len(exploration.draws))
+        if sampler == "nuts":
+            return NutsChains(potential, exploration, own, on_step)
+        most = max(1, min(_MAX_COPIES, ess // _DRAWS_PER_COPY, potential.batch // STARTS))
+        stream, steering = Stream(own, potential.device), surrogate if likeness else None
+        return BatchedChains(potential, exploration, copies or most, stream, steering, on_step)
+
+    labels = [name for name, site in potential.sites.items() for _ in range(site.value.numel())]
+    main = [name == "theta" or "theta" not in labels for name in labels]
+    options = labels, torch.tensor(main, device=potential.device), ess, seed, on_step
+    found = converge(potential, start, *options)
+    # A model may broadcast at draws from the prior and not in the posterior, by branching on them.
+    return (
+        found if potential.verify(found.runner.position) else converge(potential, start, *options)
     )
-
-
-def _diagnosed(draws: dict[str, Tensor]) -> Chains:
-    flat = [value.reshape(*value.shape[:2], -1) for value in draws.values()]
-    sizes = [value.shape[-1] for value in flat]
-    ess, r_hat = (
-        dict(zip(draws, figures.split(sizes), strict=True))
-        for figures in diagnose(torch.cat(flat, -1))
-    )
-    return Chains(draws, ess, r_hat)
-
-
-def _shortfall(chains: Chains, ess: int) -> tuple[float, str]:
-    """About how many times longer the chains must be, and the site that says so."""
-    needs = []
-    for name in chains.draws:
-        main = name == "theta" or "theta" not in chains.draws
-        limit = max(1.01, 1 + 16 / ess)
-        limit = limit if main else max(limit, _NUISANCE_R_HAT)
-        least = float(chains.ess[name].nan_to_num(1e-9).min())
-        r_hat = float(chains.r_hat[name].nan_to_num(math.inf).max())
-        need = max((r_hat - 1) / (limit - 1), ess / least if main else 0)
-        needs.append((need, f"{name} has effective sample size {least:.0f} and R-hat {r_hat:.3f}"))
-    return max(needs)
-
-
-def _run(kernel: Any, length: int, warm_up: int = 0, start: Any = None) -> dict[str, Tensor]:
-    mcmc = MCMC(kernel, length, warm_up, start, disable_progbar=True)
-    mcmc.run()
-    return mcmc.get_samples()
-
-
-class _Jumping:
-    def __init__(self, kernel: ManyChains) -> None:
-        self.kernel = kernel
-
-    def first_length(self, ess: int) -> int:
-        return math.ceil(2 * ess / self.kernel.chains) + 4
-
-    def run(self, length: int) -> dict[str, Tensor]:
-        warm_up = 0 if self.kernel.history else 6
-        draws = _run(self.kernel, length, warm_up)
-        return {name: value.transpose(0, 1) for name, value in draws.items()}
-
-    def joined(self, draws: Tensor) -> Tensor:
-        return draws.unflatten(0, (STARTS, -1)).flatten(1, 2)
-
-    def adapt(self, round_: int, shortfall: float) -> None:
-        self.kernel.refit()
-        self.kernel.work_harder(min(max(shortfall / 3, 1), 3) * (1 + round_ / 2))
-
-
-class _Nuts:
-    """Pyro's NUTS, started from tempered particles, in coordinates that they whiten."""
-
-    def __init__(self, potential: Potential, seed: int, on_step: Callable[[], object]) -> None:
-        self.potential, self.seed, self.on_step = potential, seed, on_step
-        with torch.no_grad():
-            particles = explore(
-                potential, Stream(seed, potential.device), substream(seed, 1), on_step
-            )
-        self.centre, self.factor = particles.mean(0), cholesky(covariance_of(particles))
-        starts = particles[:: len(particles) // 4] - self.centre
-        self.ends = torch.linalg.solve_triangular(self.factor, starts.mT, upper=False).mT
-
-    def first_length(self, ess: int) -> int:
-        return ess // 2
-
-    def _energy(self, params: dict[str, Tensor]) -> Tensor:
-        return -self.potential.log_density((self.centre + self.factor @ params["z"])[None])[0]
-
-    def run(self, length: int) -> dict[str, Tensor]:
-        chains = []
-        for end in self.ends:
-            self.seed = substream(self.seed, 0)
-            with seeded(self.seed, end.device), torch.enable_grad():
-                chains.append(_run(NUTS(potential_fn=self._energy), length, 100, {"z": end})["z"])
-            self.on_step()
-        white = torch.stack(chains)
-        self.ends = white[:, -1].clone()
-        with torch.no_grad():
-            values = self.potential(self.centre + white.flatten(0, 1) @ self.factor.mT).values
-        return self.potential.unpack(values.unflatten(0, white.shape[:2]))
-
-    def joined(self, draws: Tensor) -> Tensor:
-        return draws
-
-    def adapt(self, round_: int, shortfall: float) -> None:
-        if round_ >= 2 and shortfall > 10:
-            raise ConvergenceError(
-                "the NUTS chains disagree, as they do on separated modes; use the default sampler"
-            )

@@ -31,15 +31,13 @@ def check_distinct(names: Sequence[str], argument: str) -> None:
 
 
 def locate(wanted: Any, names: Sequence[str], argument: str, kind: str) -> list[int]:
-    """Positions in `names` of one name or several; integers that are not names are positions."""
+    """Positions in `names` of one name or several; integers are positions, unless names are."""
     wanted = wanted.tolist() if hasattr(wanted, "tolist") else wanted
-    positions = []
+    positions, by_position = [], range(0 if any(map(str.isdigit, names)) else len(names))
     for item in [wanted] if isinstance(wanted, str | Integral) else wanted:
         if str(item) in names:
             positions.append(names.index(str(item)))
-        elif (
-            isinstance(item, Integral) and not isinstance(item, bool) and item in range(len(names))
-        ):
+        elif isinstance(item, Integral) and not isinstance(item, bool) and item in by_position:
             positions.append(int(item))
         else:
             close = difflib.get_close_matches(str(item), names, 1)

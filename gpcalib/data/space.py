@@ -60,6 +60,9 @@ class Space:
         size = torch.where(self.low == 0, 1.0, self.low.abs())
         return torch.where(self.high > self.low, self.high - self.low, size)
 
+    def to(self, device: torch.device) -> "Space":
+        return Space(self.names, self.low.to(device), self.high.to(device))
+
     def to_unit(self, values: Tensor) -> Tensor:
         return (values - self.low) / self.width
 

@@ -1,7 +1,7 @@
 """Reading tables as people hold them into float64 tensors."""
 
 from collections.abc import Mapping, Sequence
-from itertools import pairwise, product
+from itertools import combinations, pairwise, product
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ __all__ = [
     "TableLike",
     "align",
     "by_name",
+    "named",
     "read_columns",
     "read_matrix",
     "read_per_cell",
@@ -38,6 +39,12 @@ class Table(NamedTuple):
     def label(self, row: int) -> str:
         return repr(row if self.labels is None else self.labels.tolist()[row])
 
+    def rows(self, kept: Tensor, device: torch.device) -> "Table":
+        """Those in a mask, which keep their labels."""
+        labels = pd.RangeIndex(len(kept)) if self.labels is None else self.labels
+        values = self.values.to(device)[kept.to(device)]
+        return self._replace(values=values, labels=labels[kept.cpu().numpy()])
+
     def refuse(self, bad: Tensor, problem: str) -> None:
         """Raise for the first cell marked in `bad`."""
         if bad.any():
@@ -54,8 +61,8 @@ class Table(NamedTuple):
 
 def read_table(data: TableLike, argument: str, prefix: str) -> Table:
     """All the columns of `data`. Unnamed ones become `prefix0`, `prefix1`, ..."""
-    frame, named = _as_frame(data, argument, ())
-    names = [str(c) if named else f"{prefix}{i}" for i, c in enumerate(frame.columns)]
+    frame, has_names = _as_frame(data, argument, ())
+    names = [str(c) if has_names else f"{prefix}{i}" for i, c in enumerate(frame.columns)]
     return _convert(data, frame, names, argument)
 
 
@@ -63,8 +70,8 @@ def read_columns(
     data: TableLike, names: Sequence[str], argument: str, *, subset: bool = False
 ) -> Table:
     """The columns `names`, in that order. With `subset`, absent ones are left empty."""
-    frame, named = _as_frame(data, argument, names)
-    if not named:
+    frame, has_names = _as_frame(data, argument, names)
+    if not has_names:
         if frame.shape[1] != len(names):
             advice = " (fill unmeasured ones with NaN, or name the columns)" if subset else ""
             raise ValueError(
@@ -109,16 +116,16 @@ def read_per_cell(data: TableLike, like: Table, source: TableLike, argument: str
         locate(list(data), like.names, argument, "response")
     model, model_named = _as_frame(source, like.argument, like.names)
     own = [str(c) for c in model.columns if str(c) in like.names] if model_named else like.names
-    frame, named = _as_frame(data, argument, own)
+    frame, has_names = _as_frame(data, argument, own)
     lone = isinstance(data, pd.Series) and len(frame) > 1 and str(data.name) not in like.names
-    if (lone or not named) and frame.shape[1] == len(own):
+    if (lone or not has_names) and frame.shape[1] == len(own):
         frame = frame.set_axis(list(own), axis=1)
     columns = set(map(str, frame.columns))
     for name, column in product(set(own) - columns, columns - set(like.names)):
         if column.startswith(name):
             raise ValueError(f"{argument} has a column {column!r}; name it {name!r}, like y's")
     table = read_columns(frame, like.names, argument, subset=True)
-    if not isinstance(data, pd.DataFrame | pd.Series):
+    if not _has_labels(data):
         table = table._replace(labels=None)
     if len(table.values) != 1:
         align(like, table)
@@ -134,12 +141,27 @@ def align(*tables: Table) -> None:
                 f"but {after.argument} has {len(after.values)}"
             )
     labelled = [(table.argument, table.labels) for table in tables if table.labels is not None]
-    for argument, labels in labelled[1:]:
-        if not labels.equals(labelled[0][1]) and set(labels) == set(labelled[0][1]):
-            raise ValueError(
-                f"{labelled[0][0]} and {argument} have the same row labels in different orders; "
-                "sort them alike, or reset their indexes to pair the rows as they stand"
-            )
+    for (one, labels), (other, rival) in combinations(labelled, 2):
+        _check_labels(one, labels, other, rival)
+
+
+def _check_labels(one: str, labels: pd.Index, other: str, rival: pd.Index) -> None:
+    """Labels with nothing in common are no evidence, and nor are repeats beside a plain count."""
+    if labels.equals(rival) or set(labels).isdisjoint(rival):
+        return
+    pair = labels, rival
+    counted = any(each.equals(pd.RangeIndex(len(each))) for each in pair)
+    if counted and any(each.has_duplicates for each in pair):
+        return
+    row = next((i for i, (a, b) in enumerate(zip(labels, rival, strict=True)) if a != b), None)
+    if row is None:
+        return
+    how = "the same row labels in different orders" if set(labels) == set(rival) else "other rows"
+    raise ValueError(
+        f"{one} and {other} have {how}: row {labels.tolist()[row]!r} of {one} would be paired with "
+        f"row {rival.tolist()[row]!r} of {other}. Take both from one table, after any sorting or "
+        "dropna; or reset their indexes to pair the rows as they stand"
+    )
 
 
 def by_name(stated: Any, names: Sequence[str], argument: str, kind: str) -> list[Any]:
@@ -164,6 +186,14 @@ def by_name(stated: Any, names: Sequence[str], argument: str, kind: str) -> list
     return list(stated)
 
 
+def named(stated: Any, names: Sequence[str], argument: str, kind: str) -> Any:
+    """What `by_name` reads, as one value for all or a mapping of only what was stated."""
+    items = by_name(stated, names, argument, kind)
+    if not isinstance(stated, Mapping | list | tuple) and not getattr(stated, "ndim", 0):
+        return stated
+    return {name: item for name, item in zip(names, items, strict=True) if item is not None}
+
+
 def _as_frame(data: TableLike, argument: str, names: Sequence[str]) -> tuple[pd.DataFrame, bool]:
     """The data as a frame, and whether its columns carry names."""
     if isinstance(data, list) and data and all(isinstance(row, Mapping) for row in data):
@@ -177,6 +207,12 @@ def _as_frame(data: TableLike, argument: str, names: Sequence[str]) -> tuple[pd.
         if len(lengths) > 1:
             raise ValueError(f"{argument} has columns of different lengths")
         rows = max(lengths, default=1)
+        labelled = [
+            (f"{argument}[{n!r}]", c.index) for n, c in columns.items() if hasattr(c, "index")
+        ]
+        if len(labelled) < sum(column.ndim > 0 for column in columns.values()):
+            for one, other in pairwise(labelled):  # plain columns can only go by position
+                _check_labels(*one, *other)
         data = pd.DataFrame({n: c if c.ndim else np.full(rows, c) for n, c in columns.items()})
     if isinstance(data, pd.Series):
         is_row = any(str(label) in names for label in data.index) and str(data.name) not in names
@@ -191,6 +227,11 @@ def _as_frame(data: TableLike, argument: str, names: Sequence[str]) -> tuple[pd.
     if array.ndim < 2:
         array = array.reshape(1, -1) if len(names) == array.size else array.reshape(-1, 1)
     return pd.DataFrame(array), False
+
+
+def _has_labels(data: TableLike) -> bool:
+    parts = data.values() if isinstance(data, Mapping) else [data]
+    return any(isinstance(part, pd.DataFrame | pd.Series) for part in parts)
 
 
 def _as_array(data: Any, argument: str) -> np.ndarray:
@@ -221,7 +262,7 @@ def _convert(data: TableLike, frame: pd.DataFrame, names: Sequence[str], argumen
             column = pd.to_numeric(column)
         values[:, position] = column.to_numpy(dtype=float, na_value=np.nan)
     device = data.device if isinstance(data, Tensor) else "cpu"
-    labels = frame.index if isinstance(data, pd.DataFrame | pd.Series) else None
+    labels = frame.index if _has_labels(data) else None
     table = Table(argument, torch.tensor(values, device=device), tuple(names), labels)
     table.refuse(table.values.isinf(), "but it must be finite")
     return table

@@ -11,7 +11,8 @@ from gpcalib import plots
 from gpcalib.data.display import Tabular
 from gpcalib.data.names import check_count
 from gpcalib.emulation.base import Emulator
-from gpcalib.numerics.parallel import chunk_size, progress_bar
+from gpcalib.numerics.batching import chunk_size
+from gpcalib.numerics.parallel import progress_bar
 from gpcalib.numerics.random import resolve_seed, sobol
 
 __all__ = ["Sensitivity", "sensitivity"]

@@ -6,8 +6,8 @@ from torch import Tensor
 from gpcalib.calibration.posterior import Posterior
 from gpcalib.calibration.prediction import Predictor
 from gpcalib.data.tables import TableLike, align, read_table
+from gpcalib.numerics.batching import chunk_size
 from gpcalib.numerics.gaussian import psd_root
-from gpcalib.numerics.parallel import chunk_size
 from gpcalib.numerics.random import Stream, evenly_spread, resolve_seed
 
 __all__ = ["RANK_TOLERANCE", "posterior_similarity", "project", "similarity_angle"]

@@ -11,6 +11,7 @@ from gpcalib.data.names import listing
 from gpcalib.data.space import Space
 from gpcalib.emulation.gaussian_model import GaussianModel
 from gpcalib.kernels.kronecker import Cells, kronecker, take
+from gpcalib.numerics.differences import Steps
 from gpcalib.numerics.random import sobol
 
 __all__ = ["Emulator", "Moments", "beside", "standardisation"]
@@ -66,6 +67,16 @@ class Emulator(GaussianModel):
         self.centre, self.scale = standardisation
         self.bounds = torch.cat([input_space.bounds, parameter_space.bounds], -1)
 
+    @property
+    def exact(self) -> bool:
+        """Whether `moments` has no covariance."""
+        return False
+
+    @property
+    def steps(self) -> Steps | None:
+        """For finite differences on the unit scale, where the responses may not be smooth."""
+        return None
+
     @abstractmethod
     def moments(
         self, x: Tensor, theta: Tensor, responses: Sequence[int], *, nugget: bool = True
@@ -80,14 +91,26 @@ class Emulator(GaussianModel):
         """`moments(...).mean`, where that can be had for less."""
         return self.moments(x, theta, responses).mean
 
+    def spread_points(self, count: int) -> Tensor:
+        """Always the same ones, spread evenly over the simulated ranges, on the unit scale."""
+        points = sobol(count, self.bounds.shape[-1], seed=0).to(self.scale)
+        return points * (self.bounds[1] > self.bounds[0])
+
     @torch.no_grad()
-    def survey(self) -> Tensor:
-        """The standardised mean at points spread evenly over the simulated ranges, `1024 x m`."""
-        points = sobol(1024, self.bounds.shape[-1], seed=0).to(self.scale).unsqueeze(-2)
-        x, theta = (points * (self.bounds[1] > self.bounds[0])).tensor_split(
-            [len(self.input_space)], -1
-        )
+    def survey(self, count: int = 1024) -> Tensor:
+        """The standardised mean at `spread_points`, `count x m`."""
+        x, theta = self.spread_points(count).unsqueeze(-2).tensor_split([len(self.input_space)], -1)
         return self.mean(x, theta, range(self.num_outputs)).squeeze(-1)
+
+    def check_unchanged(self) -> None:
+        """Raise if the responses are no longer what they were when the emulator was made."""
+
+    def _move(self, device: torch.device) -> None:
+        super()._move(device)
+        self.input_space, self.parameter_space = (
+            space.to(device) for space in (self.input_space, self.parameter_space)
+        )
+        self.centre = self.centre.to(device)
 
     def cost(self, settings: int, responses: Sequence[int]) -> int:
         """Roughly how many values `moments` holds for each θ, which sets the size of a chunk."""

@@ -1,5 +1,6 @@
 """Factorisations of the runs' correlation R + gI, where R is a product of parts in x and in θ."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -13,7 +14,7 @@ __all__ = ["CrossedFactor", "DenseFactor"]
 def _foldable(by_x: Tensor, by_theta: Tensor, weights: Tensor) -> bool:
     """Whether many θ share the settings, so that it pays to fold those into the weights first."""
     shared = by_theta.shape[-2] == 1 and by_x.dim() == weights.dim() == 2
-    return shared and by_theta.shape[:-1].numel() >= weights.shape[-1]
+    return shared and math.prod(by_theta.shape[:-1]) >= weights.shape[-1]
 
 
 def _along(row: Tensor, matrices: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """The emulator's correlation as a function of a flat vector of hyperparameters."""
 
-import copy
 import itertools
 import math
 
@@ -10,6 +9,8 @@ from torch import Tensor
 
 from gpcalib.emulation.base import beside
 from gpcalib.kernels.correlation import check_family, correlation
+from gpcalib.kernels.separable import private_spatial
+from gpcalib.numerics.differences import first_order_only
 from gpcalib.numerics.parallel import LIBRARY_LOCK
 
 __all__ = ["Family", "ProductFamily", "UserFamily"]
@@ -55,10 +56,7 @@ class UserFamily:
     lower, upper = -30.0, 100.0
 
     def __init__(self, kernel: Kernel, columns: int, device: torch.device) -> None:
-        self.kernel = copy.deepcopy(kernel).to(device, torch.float64)
-        probe = torch.zeros(2, columns, dtype=torch.float64, device=device)
-        if self.kernel(probe).shape != (2, 2):
-            raise ValueError("kernel must have one output and no batch shape; gpcalib adds Σ")
+        self.kernel = private_spatial(kernel, columns, device)
         self.caller = _Caller(self.kernel)
         self.free = {n: p for n, p in self.caller.named_parameters() if p.requires_grad}
 
@@ -66,6 +64,7 @@ class UserFamily:
         if raw.dim() > 1:
             points = tuple(p.expand(len(raw), -1, -1) for p in points)
             return torch.stack([self._call(*each) for each in zip(raw, *points, strict=True)])
+        raw = first_order_only(raw, "GPyTorch gives a kernel's hyperparameters")
         pieces = raw.split([parameter.numel() for parameter in self.free.values()])
         values = {
             n: piece.view_as(self.free[n]) for n, piece in zip(self.free, pieces, strict=True)

@@ -1,18 +1,21 @@
 """`fit_emulator`: from the user's tables to an emulator."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
 import torch
 from gpytorch.kernels import Kernel
 
-from gpcalib.data.names import check_choice, check_distinct, locate
+from gpcalib.data.names import check_choice, check_distinct, listing, locate
 from gpcalib.data.space import Space
 from gpcalib.data.tables import Table, TableLike, align, read_table
 from gpcalib.emulation.base import standardisation
 from gpcalib.emulation.estimation import Recipe, Training, estimate
+from gpcalib.emulation.failures import refuse_codes, refuse_failures
 from gpcalib.emulation.fitted import FittedEmulator, Labels
-from gpcalib.emulation.runs import distinct_rows
+from gpcalib.emulation.runs import distinct_rows, merge_roundings
+from gpcalib.numerics.copying import snapshot
 from gpcalib.numerics.parallel import progress_bar
 
 __all__ = ["fit_emulator"]
@@ -32,6 +35,7 @@ def fit_emulator(
     nugget: float | None = None,
     stochastic: bool | None = None,
     plain: bool = False,
+    check_runs: bool = True,
     progress: bool | None = None,
 ) -> FittedEmulator:
     """Fit Gaussian processes to simulator runs (Module 1). No random numbers are used.
@@ -50,12 +54,16 @@ def fit_emulator(
             variation too rough to emulate. By default it is noise only if repeated runs differ.
         plain: maximise Eq. 4 with no priors, shrinkage or correction of the variance. With
             `kernel="rbf"` and `groups="shared"` that is the paper's emulator.
+        check_runs: refuse a value that would wreck the emulator, such as -999 for a failed run.
         progress: show a bar always, never, or by default once the fit proves long.
     """
     check_choice(mean, ("constant", "linear"), "mean")
     if nugget is not None and not 0 <= nugget < math.inf:
         raise ValueError(f"nugget must be a non-negative number or None, not {nugget!r}")
     inputs, parameters, responses = _read_runs(x, theta, y)
+    if check_runs:
+        refuse_codes(inputs)
+        refuse_codes(parameters)
     centre, scale = standardisation(responses.values)
     labels = Labels(
         Space.spanning(inputs.names, inputs.values),
@@ -72,8 +80,12 @@ def fit_emulator(
         space.to_unit(parameters.values),
         (responses.values - centre) / scale,
     )
+    if check_runs:
+        refuse_failures(runs.x, runs.theta, responses)
     stochastic = _repeats_differ(runs) if stochastic is None else stochastic
-    recipe = Recipe(kernel, mean, _read_groups(groups, responses.names), nugget, stochastic, plain)
+    recipe = Recipe(
+        snapshot(kernel), mean, _read_groups(groups, responses.names), nugget, stochastic, plain
+    )
     with progress_bar("Fitting", None, progress) as bar:
         fits = estimate(runs, recipe, responses.names, bar.update)
     return FittedEmulator(labels, runs, recipe, fits)
@@ -89,12 +101,17 @@ def _read_runs(x: TableLike, theta: TableLike, y: TableLike) -> list[Table]:
     if not parameters.names or not 0 < len(responses.names) <= _MAX_RESPONSES:
         raise ValueError(f"theta needs at least one column, and y from 1 to {_MAX_RESPONSES}")
     kept = responses.values.isfinite().any(-1)
+    empty_columns = responses.values.isnan().all(0).tolist()
+    if kept.any() and any(empty_columns):
+        names = listing(itertools.compress(responses.names, empty_columns))
+        raise ValueError(f"y: column {names} is empty (NaN) in every run; drop it")
     if kept.sum() < 2:
         raise ValueError(f"too few runs: y has {int(kept.sum())} rows with a response")
     for table in tables[:2]:
         table.require_complete(kept)
     device = next((t.values.device for t in tables if not t.values.is_cpu), kept.device)
-    return [table._replace(values=table.values.to(device)[kept.to(device)]) for table in tables]
+    tables = [table.rows(kept, device) for table in tables]
+    return [*(t._replace(values=merge_roundings(t.values)) for t in tables[:2]), tables[2]]
 
 
 def _read_groups(

@@ -13,6 +13,7 @@ from gpcalib.data.space import Space
 from gpcalib.emulation.base import Emulator, Moments
 from gpcalib.emulation.estimation import Group, Recipe, Training, condition, estimate
 from gpcalib.emulation.gaussian_model import GaussianModel
+from gpcalib.emulation.runs import distinct_rows
 from gpcalib.emulation.validation import CrossValidation
 
 __all__ = ["FittedEmulator", "Labels"]
@@ -137,7 +138,9 @@ class FittedEmulator(Emulator, GP):
             fits.append(Group(members, process, fit.sigma[inside][:, inside], fit.shrinkage))
         sharing = self.recipe.groups
         sharing = sharing if isinstance(sharing, str) else [fit.responses for fit in fits]
-        return FittedEmulator(labels, runs, self.recipe._replace(groups=sharing), fits)
+        return FittedEmulator(labels, runs, self.recipe._replace(groups=sharing), fits).to(
+            self.dtype
+        )
 
     def condition_on_observations(
         self, X: Tensor, Y: Tensor, noise: Tensor | None = None
@@ -158,7 +161,67 @@ class FittedEmulator(Emulator, GP):
             fit._replace(process=condition(runs, self.recipe, fit.responses, fit.process.raw))
             for fit in self.fits
         ]
-        return FittedEmulator(self.labels, runs, self.recipe, fits)
+        return FittedEmulator(self.labels, runs, self.recipe, fits).to(self.dtype)
+
+    def _state(self) -> dict[str, Tensor]:
+        """One row for each response, so that the shapes do not depend on the grouping."""
+        group = self.scale.new_zeros(self.num_outputs, dtype=torch.long)
+        sigma = self.scale.new_zeros(self.num_outputs, self.num_outputs)
+        for number, fit in enumerate(self.fits):
+            own = group.new_tensor(fit.responses)
+            group[own], sigma[own[:, None], own] = number, fit.sigma
+        return {
+            "group": group,
+            "hyperparameters": torch.stack([fit.process.raw for fit in self.fits])[group],
+            "shrinkage": sigma.new_tensor([fit.shrinkage for fit in self.fits])[group],
+            "sigma": sigma * self.scale[:, None] * self.scale,
+            "width": torch.cat([self.input_space.width, self.parameter_space.width]),
+        }
+
+    def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, *_: Any) -> None:
+        destination.update({prefix + name: value for name, value in self._state().items()})
+
+    def _load_from_state_dict(
+        self, state: dict[str, Tensor], prefix: str, _: Any, __: Any, *problems: list[str]
+    ) -> None:
+        """As in BoTorch, the state is the hyperparameters, and the emulator keeps its own runs."""
+        (missing, unexpected, errors), own = problems, self._state()
+        given = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
+        missing += [prefix + name for name in own if name not in given]
+        unexpected += [prefix + name for name in given if name not in own]
+        if wrong := [name for name in own if given.get(name, own[name]).shape != own[name].shape]:
+            errors.append(f"{prefix}{wrong[0]} is of an emulator with other columns or kernel")
+            return
+        new = {name: given.get(name, value).detach().to(value) for name, value in own.items()}
+        raw, sigma = new["hyperparameters"].clone(), new["sigma"] / self.scale[:, None] / self.scale
+        if isinstance(self.recipe.kernel, str):  # its length scales are shares of the ranges
+            raw[:, :-1] += (new["width"] / own["width"]).log()
+        # Responses that are missing from different runs cannot share a group.
+        key = torch.cat([new["group"][None], self.runs.y.isnan()]).mT
+        fits, label = [], distinct_rows(key)[1]
+        for members in sorted((label == each).nonzero()[:, 0].tolist() for each in label.unique()):
+            process = condition(self.runs, self.recipe, members, raw[members[0]])
+            shrinkage = float(new["shrinkage"][members[0]])
+            fits.append(Group(members, process, sigma[members][:, members], shrinkage))
+        self._adopt(fits)
+
+    def _adopt(self, fits: list[Group]) -> None:
+        self.fits, self.groups = fits, [fit.responses for fit in fits]
+
+    def _move(self, device: torch.device) -> None:
+        super()._move(device)
+        self.runs = Training(*(part.to(device) for part in self.runs))
+        spaces = self.input_space, self.parameter_space
+        self.labels = Labels(*spaces, self.responses, (self.centre, self.scale))
+        self.fits = [
+            fit._replace(
+                process=condition(
+                    self.runs, self.recipe, fit.responses, fit.process.raw.to(device)
+                ),
+                sigma=fit.sigma.to(device),
+            )
+            for fit in self.fits
+        ]
 
     @property
     def likelihood(self) -> MultitaskGaussianLikelihood:
@@ -167,6 +230,5 @@ class FittedEmulator(Emulator, GP):
 
     def custom_fit(self, mll: Any, **_: Any) -> Any:
         """BoTorch's `fit_gpytorch_mll` calls this, to repeat Module 1 on the current runs."""
-        self.fits = estimate(self.runs, self.recipe, self.responses)
-        self.groups = [fit.responses for fit in self.fits]
+        self._adopt(estimate(self.runs, self.recipe, self.responses))
         return mll.eval()

@@ -1,38 +1,72 @@
-"""Reading a joint mean and covariance from someone else's BoTorch model."""
+"""Reading a joint mean and covariance from someone else's BoTorch or GPyTorch model."""
 
-import copy
 import warnings
+from typing import Any
 
 import gpytorch
 import torch
 from botorch.models import KroneckerMultiTaskGP, MultiTaskGP
+from botorch.models.deterministic import DeterministicModel
 from botorch.models.model import Model, ModelList
 from botorch.models.transforms import Standardize
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
+from gpytorch.models import GP, ExactGP, IndependentModelList
+from gpytorch.utils.memoize import clear_cache_hook
+from gpytorch.variational import _VariationalStrategy
 from torch import Tensor
 
-from gpcalib.numerics.parallel import LIBRARY_LOCK, chunk_size
+from gpcalib.numerics.batching import chunk_size, in_chunks
+from gpcalib.numerics.copying import snapshot
+from gpcalib.numerics.differences import first_order_only
+from gpcalib.numerics.parallel import LIBRARY_LOCK
+from gpcalib.numerics.random import seeded
 
-__all__ = ["Foreign"]
+__all__ = ["Foreign", "is_gaussian"]
+
+_BATCHED = "source must be one model, not a batch or an ensemble of them"
+_CALL_OVERHEAD = 16  # a call into BoTorch has a large fixed cost, so its chunks outgrow the cache
 
 
-class Foreign:
-    """A private float64 copy of a model, always asked for all of its outputs."""
+def is_gaussian(source: object) -> bool:
+    """Whether the source is a model that states its own uncertainty."""
+    return isinstance(source, Model | GP) and not isinstance(source, DeterministicModel)
 
-    def __init__(self, source: Model, bounds: Tensor, outputs: int) -> None:
-        if source.num_outputs != outputs:
-            raise ValueError(
-                f"source has {source.num_outputs} outputs, but responses has {outputs}"
-            )
-        if source.batch_shape:
-            raise ValueError("source must be one model, not a batch or an ensemble of them")
-        # Cached predictions cannot be copied; GPyTorch rebuilds them.
-        caches = [getattr(part, "prediction_strategy", None) for part in source.modules()]
-        self.model = copy.deepcopy(source, {id(cache): None for cache in caches})
-        self.model.train().double().eval().requires_grad_(False)
-        members = self.model.models if isinstance(self.model, ModelList) else [self.model]
-        self.members = [_Member(member, bounds) for member in members]
-        self.independent = all(member.independent for member in self.members)
+
+class Foreign(torch.nn.Module):
+    """A private float64 copy of a model, always asked for all of its outputs.
+
+    Args:
+        points: some that are spread over the ranges, on which to try it.
+    """
+
+    def __init__(self, source: Any, outputs: int, points: Tensor) -> None:
+        super().__init__()
+        self.source = snapshot(source)
+        if self.source is source:
+            raise TypeError("source holds something that cannot be copied, such as a lock or file")
+        self.members = _members(self.source, points.shape[-1])
+        self.source.train().double()  # training clears the caches
+        for part in self.source.modules():
+            if isinstance(part, ExactGP) and part.train_inputs:  # `double` can miss these
+                part.train_inputs = tuple(each.double() for each in part.train_inputs)
+                part.train_targets = part.train_targets.double()
+        self.source.eval().requires_grad_(False)
         self.outputs = outputs
+        with torch.no_grad(), seeded(0, points.device):  # a variational GP starts at random
+            found = self._joint(points[None, :2])[0].shape[-2]
+        if found != outputs:
+            raise ValueError(f"source has {found} outputs, but responses has {outputs}")
+        self.independent = all(member.independent for member in self.members)
+
+    def train(self, mode: bool = True) -> "Foreign":
+        """The source stays ready to predict."""
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        with LIBRARY_LOCK:
+            self.source.train().eval()  # cached predictions would travel too, and are large
+        return super().__getstate__()
 
     def cost(self, settings: int) -> int:
         runs = max(member.runs for member in self.members)
@@ -40,18 +74,23 @@ class Foreign:
 
     def joint(self, X: Tensor) -> tuple[Tensor, Tensor]:
         """The mean `... x m x n` and the covariance `... x m x n x m x n`."""
-        flat = X.reshape(-1, *X.shape[-2:])
-        pieces = flat.split(16 * chunk_size(self.cost(X.shape[-2]), X.device))
-        mean, covariance = map(torch.cat, zip(*map(self._joint, pieces), strict=True))
-        return mean.view(*X.shape[:-2], *mean.shape[1:]), covariance.view(
-            *X.shape[:-2], *covariance.shape[1:]
-        )
+        size = _CALL_OVERHEAD * chunk_size(self.cost(X.shape[-2]), X.device)
+        X = first_order_only(X, "GPyTorch gives a wrapped model")
+        mean, covariance = in_chunks(self._joint, size, X.reshape(-1, *X.shape[-2:]))
+        batch = X.shape[:-2]
+        return mean.view(batch + mean.shape[1:]), covariance.view(batch + covariance.shape[1:])
 
-    def _joint(self, X: Tensor) -> tuple[Tensor, Tensor]:
+    @torch.no_grad()
+    def noise_variance(self, points: Tensor) -> Tensor:
+        """What the model's likelihood adds to each output, averaged over `n x columns` points."""
+        noisy, exact = (self._joint(points[:, None], noisy)[1] for noisy in (True, False))
+        return (noisy - exact)[:, :, 0, :, 0].mean(0).diagonal().clamp_min(0)
+
+    def _joint(self, X: Tensor, noisy: bool = False) -> tuple[Tensor, Tensor]:
         exact = gpytorch.settings.fast_computations(False, False, False)
         with LIBRARY_LOCK, exact, warnings.catch_warnings():
             warnings.simplefilter("ignore", gpytorch.utils.warnings.GPInputWarning)
-            parts = [member.joint(X) for member in self.members]
+            parts = [member.joint(X, noisy) for member in self.members]
         mean = torch.cat([mean for mean, _ in parts], -2)
         covariance, start = mean.new_zeros(*mean.shape, *mean.shape[-2:]), 0
         for _, block in parts:
@@ -60,49 +99,75 @@ class Foreign:
         return mean, covariance
 
 
+def _members(model: Any, columns: int) -> list["_Member"]:
+    if isinstance(model, ModelList | IndependentModelList):
+        return [member for each in model.models for member in _members(each, columns)]
+    return [_Member(model, columns)]
+
+
 class _Member:
     """One model. `Standardize` is undone here, because it drops some models' covariance."""
 
-    def __init__(self, model: Model, bounds: Tensor) -> None:
+    def __init__(self, model: Any, columns: int) -> None:
         self.model = model
+        if is_gaussian(model) and isinstance(model, Model) and model.batch_shape:
+            raise ValueError(_BATCHED)
         inputs = getattr(model, "train_inputs", None)
         self.runs = inputs[0].shape[-2] if inputs else 1
-        transformed = hasattr(model, "input_transform")
-        trained = model._original_train_inputs if transformed and inputs else None
+        trained = getattr(model, "_original_train_inputs", None)
         trained = inputs[0] if trained is None and inputs else trained
         if trained is not None:
-            columns = trained.shape[-1] - isinstance(model, MultiTaskGP)
-            if columns != bounds.shape[-1]:
+            found = trained.shape[-1] - isinstance(model, MultiTaskGP)
+            if found != columns:
                 raise ValueError(
-                    f"source takes {columns} columns, but inputs and parameters "
-                    f"name {bounds.shape[-1]}"
+                    f"source takes {found} columns, but inputs and parameters name {columns}"
                 )
-        self.shift, self.stretch = bounds.new_zeros(1, 1), bounds.new_ones(1, 1)
-        transform = getattr(model, "outcome_transform", None)
-        if transform is not None and type(transform) is Standardize:
-            self.shift, self.stretch = transform.means.mT, transform.stdvs.mT
+        self.transform: Any = getattr(model, "outcome_transform", None)
+        if type(self.transform) is Standardize:
+            # Under another name the model no longer applies it, but it stays part of the state.
+            model.standardisation = self.transform
             del model.outcome_transform
-        coupled = isinstance(model, MultiTaskGP) or not hasattr(model, "_aug_batch_shape")
-        self.independent = model.num_outputs == 1 or not coupled
+        separate = hasattr(model, "_aug_batch_shape") and not isinstance(model, MultiTaskGP)
+        self.independent = separate or isinstance(model, DeterministicModel)
 
-    def joint(self, X: Tensor) -> tuple[Tensor, Tensor]:
-        if isinstance(self.model, KroneckerMultiTaskGP) and not hasattr(
-            self.model, "outcome_transform"
-        ):
-            # Its `posterior` keeps only the covariance's diagonal.
-            normal = self.model(self.model.transform_inputs(X))
-        else:
-            normal = getattr(self.model.posterior(X), "distribution", None)
-        if not isinstance(normal, gpytorch.distributions.MultivariateNormal):
+    def joint(self, X: Tensor, noisy: bool) -> tuple[Tensor, Tensor]:
+        shift, stretch = X.new_zeros(1, 1), X.new_ones(1, 1)
+        if type(self.transform) is Standardize:
+            shift, stretch = (
+                self.transform.means.reshape(-1, 1),
+                self.transform.stdvs.reshape(-1, 1),
+            )
+        if isinstance(self.model, DeterministicModel):
+            mean = shift + stretch * self.model.posterior(X).mean.mT
+            return mean, mean.new_zeros(*mean.shape, *mean.shape[1:])
+        normal = self._normal(X, noisy)
+        if not isinstance(normal, MultivariateNormal):
             raise ValueError(
                 "source must have a Gaussian posterior in the responses' units; after a nonlinear "
                 "outcome transform, fit and calibrate the transformed responses instead"
             )
+        if normal.batch_shape != X.shape[:1]:
+            raise ValueError(_BATCHED)
         mean = normal.mean.reshape(*X.shape[:2], -1).mT
         m, n = mean.shape[-2:]
+        self.independent |= m == 1
         if getattr(normal, "_interleaved", False):
             covariance = normal.covariance_matrix.reshape(-1, n, m, n, m).permute(0, 2, 1, 4, 3)
         else:
             covariance = normal.covariance_matrix.reshape(-1, m, n, m, n)
-        stretch = self.stretch
-        return self.shift + stretch * mean, covariance * stretch[..., None, None] * stretch
+        return shift + stretch * mean, covariance * stretch[..., None, None] * stretch
+
+    def _normal(self, X: Tensor, noisy: bool) -> Any:
+        model = self.model
+        for part in model.modules() if X.requires_grad else ():
+            if isinstance(part, _VariationalStrategy):  # it caches a factor with the last graph
+                clear_cache_hook(part)
+        # The Kronecker model's `posterior` keeps only the covariance's diagonal.
+        direct = isinstance(model, KroneckerMultiTaskGP) and not hasattr(model, "outcome_transform")
+        if isinstance(model, Model) and not direct:
+            return getattr(model.posterior(X, observation_noise=noisy), "distribution", None)
+        normal = model(model.transform_inputs(X) if direct else X)
+        likelihood = getattr(model, "likelihood", None) if noisy else None
+        if isinstance(likelihood, FixedNoiseGaussianLikelihood):
+            return likelihood(normal, noise=likelihood.noise.mean().expand(normal.mean.shape))
+        return normal if likelihood is None else likelihood(normal)

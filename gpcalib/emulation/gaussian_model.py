@@ -2,28 +2,37 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from numbers import Integral
+from typing import Any, Self
 
 import torch
-from botorch.acquisition.objective import PosteriorTransform
-from botorch.models.model import Model
+from botorch.acquisition.objective import ExpectationPosteriorTransform, PosteriorTransform
+from botorch.models.model import FantasizeMixin, Model
 from botorch.posteriors import GPyTorchPosterior, Posterior
+from botorch.sampling.base import MCSampler
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
+from linear_operator import to_linear_operator
 from linear_operator.operators import CholLinearOperator, TriangularLinearOperator
 from torch import Tensor
 
 from gpcalib.data.names import locate
+from gpcalib.numerics.batching import in_chunks
 from gpcalib.numerics.gaussian import cholesky, whiten
 
 __all__ = ["GaussianModel"]
 
-Joint = Callable[[Tensor], tuple[Tensor, Tensor]]
+_POINTS_AT_ONCE = 256
 
 
-class GaussianModel(Model):
-    """A model of named responses, in the user's units."""
+class GaussianModel(Model, FantasizeMixin):
+    """A model of named responses, in the user's units.
 
+    It always computes in float64, since its matrices are far too ill-conditioned for less.
+    `.float()` and `.to(dtype)` set the type of its posteriors.
+    """
+
+    dtype = torch.float64
     responses: tuple[str, ...]
     bounds: Tensor
     """`2 x columns`: the simulated range of each column of `X`."""
@@ -59,16 +68,45 @@ class GaussianModel(Model):
         wanted = self._positions(output_indices)
         if not isinstance(observation_noise, Tensor):
             observation_noise = self.noise_variance()[wanted] * observation_noise
-        posterior = _LazyPosterior(
-            lambda points: self.joint(points, wanted),
-            X.to(self.scale),
-            observation_noise.to(self.scale),
-            self.scale[wanted],
-            pointwise=not self.batch_shape,
-        )
+        # The posterior is computed when it is first read, so it keeps its own arguments.
+        points, noise = (t.to(self.scale, copy=True) for t in (X, observation_noise))
+        posterior = _LazyPosterior(self.own_copy(), wanted, points, noise)
+        if isinstance(posterior_transform, ExpectationPosteriorTransform):
+            posterior = posterior.by_response()
         if posterior_transform is None:
             return posterior
         return posterior_transform(posterior=posterior, X=X)
+
+    def fantasize(
+        self, X: Tensor, sampler: MCSampler, observation_noise: Tensor | None = None, **_: Any
+    ) -> "GaussianModel":
+        """A batch of models, each of which has seen one of the sampler's draws at `X`."""
+        noise = True if observation_noise is None else observation_noise
+        Y = X.new_empty(*sampler.sample_shape, *X.shape[:-1], self.num_outputs)
+        Y = sampler(self.posterior(X, observation_noise=noise)) if X.shape[-2] else Y
+        return GaussianModel.condition_on_observations(self, X, Y, observation_noise)
+
+    def transform_inputs(self, X: Tensor, input_transform: Any = None) -> Tensor:
+        return X if input_transform is None else input_transform(X)
+
+    def own_copy(self) -> Self:
+        """A twin that nothing done to this model will change. Their fixed tensors are shared."""
+        twin = object.__new__(type(self))
+        twin.__dict__.update(
+            {k: v.copy() if isinstance(v, dict) else v for k, v in vars(self).items()}
+        )
+        return twin
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Where torch's `.to()`, `.float()` and `.cuda()` all end up."""
+        probe = fn(self.scale.new_zeros(1, dtype=self.dtype))
+        self.dtype = probe.dtype
+        if probe.device != self.scale.device:
+            self._move(probe.device)
+        return self
+
+    def _move(self, device: torch.device) -> None:
+        self.bounds, self.scale = self.bounds.to(device), self.scale.to(device)
 
     def subset_output(self, idcs: Sequence[int]) -> "GaussianModel":
         """The model of some of the responses, given by position or name."""
@@ -84,29 +122,49 @@ class GaussianModel(Model):
         return _Derived(self, self._positions(None), (X, Y, noise))
 
     def _positions(self, wanted: Any) -> list[int]:
-        wanted = self.responses if wanted is None else wanted
-        return locate(wanted, self.responses, "output_indices", "response")
+        """As in BoTorch an integer is a position, even where a response is named after it."""
+        if wanted is None:
+            return list(range(self.num_outputs))
+        wanted = wanted.tolist() if hasattr(wanted, "tolist") else wanted
+        wanted = [wanted] if isinstance(wanted, str | Integral) else list(wanted)
+        count = self.num_outputs
+        if len(wanted) == count and all(isinstance(item, bool) for item in wanted):
+            return [position for position, chosen in enumerate(wanted) if chosen]
+        for item in wanted:
+            if isinstance(item, bool) or (
+                isinstance(item, Integral) and item not in range(-count, count)
+            ):
+                raise ValueError(
+                    f"output_indices: there is no position {item} among {count} outputs"
+                )
+        names = [self.responses[item] if isinstance(item, Integral) else item for item in wanted]
+        return locate(names, self.responses, "output_indices", "response")
 
 
 class _LazyPosterior(GPyTorchPosterior):
     """Means and variances never form the joint covariance, nor meet GPyTorch's absolute floors."""
 
-    def __init__(
-        self, joint: Joint, X: Tensor, noise: Tensor, scale: Tensor, *, pointwise: bool
-    ) -> None:
+    def __init__(self, model: GaussianModel, wanted: list[int], X: Tensor, noise: Tensor) -> None:
+        joint = partial(model.joint, responses=wanted)
         self._joint = torch.set_grad_enabled(torch.is_grad_enabled())(joint)
-        self._X, self._noise, self._scale, self._pointwise = X, noise, scale, pointwise
-        self._is_mt = len(scale) > 1
+        self._X, self._noise, self._scale = X, noise, model.scale[wanted]
+        self._dtype, self._pointwise = model.dtype, not model.batch_shape
+        self._is_mt = len(wanted) > 1
 
     @cached_property
     def _marginals(self) -> tuple[Tensor, Tensor]:
-        pieces = self._X.reshape(-1, 1, self._X.shape[-1]).split(256)
-        moments = [self._joint(piece) for piece in (pieces if self._pointwise else [self._X])]
-        mean = torch.cat([mean for mean, _ in moments])
-        variance = torch.cat([covariance.diagonal(dim1=-2, dim2=-1) for _, covariance in moments])
-        batch = self._X.shape[:-2] if self._pointwise else mean.shape[:-1]
+        def marginals(points: Tensor) -> tuple[Tensor, Tensor]:
+            mean, covariance = self._joint(points)
+            return mean, covariance.diagonal(dim1=-2, dim2=-1).expand_as(mean)
+
+        if self._pointwise:
+            mean, variance = in_chunks(marginals, _POINTS_AT_ONCE, self._X.flatten(0, -2)[:, None])
+            batch = self._X.shape[:-2]
+        else:
+            mean, variance = marginals(self._X)
+            batch = mean.shape[:-1]
         shape = (*batch, self._X.shape[-2], len(self._scale))
-        return mean.reshape(shape), variance.expand_as(mean).reshape(shape).clamp_min(0)
+        return mean.reshape(shape), variance.reshape(shape).clamp_min(0)
 
     @property
     def device(self) -> torch.device:
@@ -114,25 +172,34 @@ class _LazyPosterior(GPyTorchPosterior):
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._scale.dtype
+        return self._dtype
 
     @property
     def mean(self) -> Tensor:
-        return self._marginals[0]
+        return self._marginals[0].to(self._dtype)
 
     @property
     def variance(self) -> Tensor:
-        return self._marginals[1] + self._noise
+        return (self._marginals[1] + self._noise).to(self._dtype)
 
     @cached_property
     def distribution(self) -> MultivariateNormal:
         mean, covariance = self._joint(self._X)
-        table = mean.unflatten(-1, (-1, len(self._scale)))
-        factor = _noisy_factor(covariance, self._noise, self._scale)
+        factor = _noisy_factor(covariance, self._noise, self._scale).to(self._dtype)
+        mean = mean.to(self._dtype)
         operator = CholLinearOperator(TriangularLinearOperator(factor.expand(*mean.shape, -1)))
         if self._is_mt:
-            return MultitaskMultivariateNormal(table, operator)
+            return MultitaskMultivariateNormal(mean.unflatten(-1, (-1, len(self._scale))), operator)
         return MultivariateNormal(mean, operator)
+
+    def by_response(self) -> GPyTorchPosterior:
+        """Stacked one response after another, which some of BoTorch's transforms insist on."""
+        if not self._is_mt:
+            return self
+        mean, covariance = self.distribution.mean, self.distribution.covariance_matrix
+        order = torch.arange(covariance.shape[-1]).view(mean.shape[-2:]).mT.flatten()
+        covariance = to_linear_operator(covariance[..., order[:, None], order])
+        return GPyTorchPosterior(MultitaskMultivariateNormal(mean, covariance, interleaved=False))
 
 
 def _noisy_factor(covariance: Tensor, noise: Tensor, scale: Tensor) -> Tensor:
@@ -147,9 +214,20 @@ class _Derived(GaussianModel):
         self, base: GaussianModel, kept: list[int], seen: tuple[Tensor, ...] | None = None
     ) -> None:
         super().__init__()
-        self.base, self.kept, self.bounds, self.scale = base, kept, base.bounds, base.scale[kept]
+        self.base, self.kept, self.dtype = base.own_copy(), kept, base.dtype
+        self.bounds, self.scale = base.bounds, base.scale[kept]
         self.responses = tuple(base.responses[position] for position in kept)
-        self.seen = seen and tuple(tensor.to(self.scale) for tensor in seen)
+        self.seen = seen and tuple(tensor.to(self.scale, copy=True) for tensor in seen)
+
+    def own_copy(self) -> Self:
+        twin = super().own_copy()
+        twin.base = self.base.own_copy()
+        return twin
+
+    def _move(self, device: torch.device) -> None:
+        super()._move(device)
+        self.base.to(device)
+        self.seen = self.seen and tuple(tensor.to(device) for tensor in self.seen)
 
     @property
     def batch_shape(self) -> torch.Size:

@@ -6,8 +6,8 @@ from torch import Tensor
 from gpcalib.emulation.factors import CrossedFactor, DenseFactor
 from gpcalib.emulation.families import Family
 from gpcalib.emulation.runs import Runs
+from gpcalib.numerics.batching import chunk_size
 from gpcalib.numerics.gaussian import cholesky, eye_like, half_log_det, inverse_root
-from gpcalib.numerics.parallel import chunk_size
 
 __all__ = ["Process", "loss_and_gradient"]
 

@@ -8,12 +8,14 @@ from torch import Tensor
 from gpcalib.emulation.base import beside
 from gpcalib.kernels.means import regression_basis
 
-__all__ = ["MAX_RUNS", "Runs", "arrange", "distinct_rows"]
+__all__ = ["MAX_RUNS", "Runs", "arrange", "distinct_rows", "merge_roundings"]
 
 MAX_RUNS = 5000
 _MAX_CELLS = 500_000
 _MAX_GAPS = 500
 _MAX_GAP_SHARE = 0.15
+_SIX_DIGITS = 5.01e-6  # the most that printing with %g changes a value; float32 changes it less
+_NEGLIGIBLE_SHIFT = 1e-4  # of the range
 
 
 class Runs(NamedTuple):
@@ -54,6 +56,28 @@ def distinct_rows(values: Tensor) -> tuple[Tensor, Tensor]:
     if values.shape[-1] == 0:
         return values[:1], values.new_zeros(len(values), dtype=torch.long)
     return values.unique(dim=0, return_inverse=True)
+
+
+def merge_roundings(values: Tensor) -> Tensor:
+    """In a column of repeated levels, values that differ only by rounding become one.
+
+    Files that went through float32 or were printed short would otherwise uncross crossed runs.
+    """
+    merged = values.clone()
+    for column in merged.unbind(-1):
+        levels, level = column.unique(return_inverse=True)
+        allowed = (_SIX_DIGITS * levels[1:].abs()).clamp_max(
+            _NEGLIGIBLE_SHIFT * levels.diff().sum()
+        )
+        cluster = torch.nn.functional.pad(levels.diff() > allowed, (1, 0)).cumsum(0)
+        members = torch.bincount(cluster)
+        if 2 * len(members) <= len(column) and 1 < members.max() <= 3:
+            # Any member would do, but one that is no float32 is likelier to be the original.
+            position = torch.arange(len(levels), device=levels.device)
+            preference = position + len(levels) * (levels != levels.float())
+            best = torch.zeros_like(members).scatter_reduce(0, cluster, preference, "amax")
+            column.copy_(levels[best % len(levels)][cluster[level]])
+    return merged
 
 
 def arrange(x: Tensor, theta: Tensor, y: Tensor, mean: str, *, cross: bool = True) -> Runs:

@@ -11,8 +11,9 @@ from torch import Tensor
 from gpcalib.emulation.families import Family
 from gpcalib.emulation.process import Process, loss_and_gradient
 from gpcalib.emulation.runs import Runs
+from gpcalib.numerics.batching import chunk_size
 from gpcalib.numerics.optimise import minimise
-from gpcalib.numerics.parallel import chunk_size, run_tasks
+from gpcalib.numerics.parallel import run_tasks
 
 __all__ = ["MAX_STORED", "Search"]
 

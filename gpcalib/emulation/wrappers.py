@@ -1,21 +1,27 @@
-"""`as_emulator`: a user's own function or BoTorch model in place of Module 1."""
+"""`as_emulator`: a user's own function or model in place of Module 1."""
 
 from collections.abc import Callable, KeysView, Mapping, Sequence, Set
-from typing import TypeAlias
+from functools import cached_property
+from typing import Any, TypeAlias
 
 import torch
-from botorch.models.deterministic import DeterministicModel
-from botorch.models.model import Model
 from torch import Tensor
 
 from gpcalib.data.names import check_distinct
 from gpcalib.data.space import Space
 from gpcalib.emulation.base import Emulator, Moments, beside, standardisation
-from gpcalib.emulation.foreign import Foreign
+from gpcalib.emulation.foreign import Foreign, is_gaussian
+from gpcalib.emulation.simulator import Simulator
+from gpcalib.numerics.copying import snapshot
+from gpcalib.numerics.differences import Steps, choose_steps, slope, with_differences
 
 __all__ = ["WrappedEmulator", "as_emulator"]
 
-Source: TypeAlias = Callable[[Tensor, Tensor], Tensor] | Model
+_PROBES = 32
+_UNCHANGED = 1e-4  # of a response's spread, which rounding does not reach
+_AUTOGRAD_ERROR = 0.01  # relative, beyond the error of the differences that check it
+
+Source: TypeAlias = Callable[..., Any] | torch.nn.Module
 Ranges = Mapping[str, tuple[float, float]]
 
 
@@ -26,17 +32,24 @@ def as_emulator(
     inputs: Ranges | None = None,
     parameters: Ranges,
     responses: Sequence[str],
+    vectorised: bool = True,
     device: torch.device | str | None = None,
 ) -> "WrappedEmulator":
     """Use a cheap simulator, or a model that is already fitted, as the emulator.
 
+    The source is copied, with the variables that it uses, so later changes to those do not reach
+    the emulator. It must be deterministic. Where torch cannot differentiate it, finite differences
+    do.
+
     Args:
-        source: a torch function `f(x, theta)` from `... x d` and `... x r` to `... x m`, which gets
-            float64 tensors, perhaps from several threads. Or a fitted BoTorch model over the
-            columns `[x, θ]`, with its transforms; it is copied. Both work in the user's units.
+        source: a function `f(x, theta)` from `... x d` and `... x r` to `... x m`, which gets
+            float64 tensors, perhaps from several threads. Or a torch module, or a fitted BoTorch
+            or GPyTorch model, over the columns `[x, θ]`. All work in the user's units.
         inputs: each input's `(low, high)`, in the order of the columns.
         parameters: the same for the calibration parameters.
         responses: the names of the outputs, in order.
+        vectorised: if false, `f(x, theta)` takes one run as two 1-D NumPy arrays, and returns m
+            numbers. It is called a few hundred thousand times in a calibration.
         device: where a function works. A model stays on its own device.
     """
     if isinstance(source, torch.nn.Module):
@@ -50,78 +63,161 @@ def as_emulator(
         raise ValueError("parameters and responses must each have at least one name")
     check_distinct(spaces[0].names + spaces[1].names + names, "inputs, parameters and responses")
     if not callable(source):
-        raise TypeError(
-            f"source must be a function or a BoTorch model, not {type(source).__name__}"
-        )
-    return WrappedEmulator(source, *spaces, names)
+        raise TypeError(f"source must be a function or a model, not {type(source).__name__}")
+    if not vectorised and isinstance(source, torch.nn.Module):
+        raise ValueError("vectorised=False is for a plain function, not a torch module or model")
+    return WrappedEmulator(source, *spaces, names, vectorised)
 
 
 class WrappedEmulator(Emulator):
-    """A response's spread is its sd over the stated ranges."""
+    """A response's spread is its sd over the stated ranges.
+
+    Attributes:
+        fingerprint: the responses at some fixed points, by which the source is recognised.
+    """
 
     def __init__(
-        self, source: Source, input_space: Space, parameter_space: Space, responses: tuple[str, ...]
+        self,
+        source: Source,
+        input_space: Space,
+        parameter_space: Space,
+        responses: tuple[str, ...],
+        vectorised: bool = True,
     ) -> None:
         unit = input_space.low.new_ones(len(responses))
         groups = [[j] for j in range(len(responses))]
         super().__init__(input_space, parameter_space, responses, (0 * unit, unit), groups)
-        self.source = source
-        self.foreign = None
-        if isinstance(source, Model) and not isinstance(source, DeterministicModel):
-            self.foreign = Foreign(source, self.bounds, len(responses))
-            self.groups = groups if self.foreign.independent else [list(range(len(responses)))]
-        self.centre, self.scale = standardisation(self.survey())
+        self.vectorised, points = vectorised, self._in_units(self.spread_points(_PROBES))
+        self.inner: Foreign | Simulator
+        if is_gaussian(source):
+            self.inner = Foreign(source, len(responses), points)
+            self.groups = groups if self.inner.independent else [list(range(len(responses)))]
+        else:
+            self.inner = Simulator(source, len(input_space), responses, vectorised, points)
+        self._take_stock()
+        self.register_load_state_dict_post_hook(_restock)
+
+    @property
+    def source(self) -> Any:
+        """The emulator's own copy."""
+        return self.inner.source
+
+    @property
+    def exact(self) -> bool:
+        return isinstance(self.inner, Simulator)
+
+    def _forget(self) -> None:
+        for name in ("steps", "_autograd_works", "_noise_variance"):
+            self.__dict__.pop(name, None)
+
+    def _take_stock(self) -> None:
+        """Everything that is derived from the source's state."""
+        self._forget()
+        self.centre, self.scale = 0 * self.centre, torch.ones_like(self.scale)
+        survey = self.survey()
+        self.centre, self.scale = standardisation(survey)
+        self.fingerprint = survey[:_PROBES].clone()
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        self.inner = snapshot(self.inner)  # twins share the old one
+        super()._load_from_state_dict(*arguments)
+
+    def state_dict(self, *arguments: Any, **options: Any) -> dict[str, Tensor]:
+        """Copies of the source's tensors."""
+        state = super().state_dict(*arguments, **options)
+        state.update(
+            {k: v.clone() for k, v in state.items() if k.startswith(options.get("prefix", ""))}
+        )
+        return state
+
+    def _move(self, device: torch.device) -> None:
+        super()._move(device)
+        self.inner, self.fingerprint = snapshot(self.inner).to(device), self.fingerprint.to(device)
+        self._forget()
+
+    def resembles(self, fingerprint: Tensor, tolerance: float) -> bool:
+        """Whether the source now gives nearly these responses."""
+        found = self.centre + self.scale * self.survey(_PROBES)
+        return bool(((found - fingerprint).abs() <= tolerance * self.scale).all())
+
+    def check_unchanged(self) -> None:
+        if isinstance(self.inner, Simulator) and not self.resembles(self.fingerprint, _UNCHANGED):
+            raise ValueError(
+                "source gives other responses than when it was wrapped, through a variable that "
+                "could not be copied; call as_emulator again"
+            )
 
     def cost(self, settings: int, responses: Sequence[int]) -> int:
-        if self.foreign is None:
-            return super().cost(settings, range(self.num_outputs))
-        # A call into BoTorch has a large fixed cost, so chunks are larger than the cache.
-        return self.foreign.cost(settings) // 8
+        if isinstance(self.inner, Foreign):
+            # A call into BoTorch has a large fixed cost, so chunks are larger than the cache.
+            return self.inner.cost(settings) // 8
+        return super().cost(settings, range(self.num_outputs))
+
+    def noise_variance(self) -> Tensor:
+        return self._noise_variance
+
+    @cached_property
+    def _noise_variance(self) -> Tensor:
+        if isinstance(self.inner, Foreign):
+            return self.inner.noise_variance(self._in_units(self.spread_points(_PROBES)))
+        return torch.zeros_like(self.scale)
+
+    @cached_property
+    def steps(self) -> Steps | None:
+        if isinstance(self.inner, Foreign):
+            return None
+        return choose_steps(self._simulate, self.spread_points(_PROBES))
+
+    @cached_property
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def _autograd_works(self) -> bool:
+        """A source that leaves torch for some of its work can give a gradient that lacks a part."""
+        assert self.steps is not None
+        points = self.spread_points(_PROBES).requires_grad_()
+        try:
+            responses = self._simulate(points).unbind(-1) if self.vectorised else ()
+            found = [torch.autograd.grad(y.sum(), points, retain_graph=True)[0] for y in responses]
+            gradients = torch.stack(found, -1)
+        except (RuntimeError, TypeError):
+            return False
+        with torch.no_grad():
+            changes = [slope(self._simulate, points, step) for step in self.steps.size.diag()]
+        expected = torch.stack(changes, 1) / self.steps.size[:, None]
+        allowed = (_AUTOGRAD_ERROR + 3 * self.steps.error[:, None]).clamp_max(0.5)
+        gap, size = (gradients - expected).abs().mean(0), expected.abs().mean(0)
+        return bool((gap <= allowed * (size + 1e-3)).all())
 
     def moments(
         self, x: Tensor, theta: Tensor, responses: Sequence[int], *, nugget: bool = True
     ) -> Moments:
-        wanted = list(responses)
-        x, theta = beside(self.input_space.from_unit(x), self.parameter_space.from_unit(theta))
-        centre, scale = self.centre[wanted, None], self.scale[wanted, None]
-        if self.foreign is None:
-            return Moments((self._evaluate(x, theta).mT[..., wanted, :] - centre) / scale)
-        mean, covariance = self.foreign.joint(torch.cat([x, theta], -1))
-        mean = (mean[..., wanted, :] - centre) / scale
-        covariance = covariance[..., wanted, :, :, :][..., wanted, :]
-        covariance = covariance / scale[..., None, None] / scale
-        return Moments(mean, dense=covariance.flatten(-4, -3).flatten(-2))
+        wanted, points = list(responses), torch.cat(beside(x, theta), -1)
+        if isinstance(self.inner, Foreign):
+            centre, scale = self.centre[wanted, None], self.scale[wanted, None]
+            mean, covariance = self.inner.joint(self._in_units(points))
+            covariance = covariance[..., wanted, :, :, :][..., wanted, :]
+            covariance = (covariance / scale[..., None, None] / scale).flatten(-4, -3).flatten(-2)
+            return Moments((mean[..., wanted, :] - centre) / scale, dense=covariance)
+        if points.requires_grad and self.steps is not None and not self._autograd_works:
+            needed = [x.requires_grad] * x.shape[-1] + [theta.requires_grad] * theta.shape[-1]
+            steps = self.steps.size * points.new_tensor(needed)
+            return Moments(with_differences(self._simulate, points, steps).mT[..., wanted, :])
+        return Moments(self._simulate(points).mT[..., wanted, :])
 
-    def _evaluate(self, x: Tensor, theta: Tensor) -> Tensor:
-        # Copies, in case the function changes its arguments or takes a view of them.
-        x, theta = (t.clone(memory_format=torch.contiguous_format) for t in (x, theta))
-        if isinstance(self.source, Model):
-            y = self.source.posterior(torch.cat([x, theta], -1)).mean
-        else:
-            try:
-                y = self.source(x, theta)
-            except Exception as error:
-                error.add_note(
-                    f"source was called with float64 x {tuple(x.shape)} and theta "
-                    f"{tuple(theta.shape)}; take columns as x[..., 0]"
-                )
-                raise
-        expected = (*x.shape[:-1], self.num_outputs)
-        if isinstance(y, Tensor) and self.num_outputs == 1 and y.shape == expected[:-1]:
-            y = y.unsqueeze(-1)
-        if not isinstance(y, Tensor) or y.shape != expected:
-            found = f"shape {tuple(y.shape)}" if isinstance(y, Tensor) else type(y).__name__
-            raise ValueError(
-                f"source returned {found} for x {tuple(x.shape)} and theta {tuple(theta.shape)}; "
-                f"{self.num_outputs} responses need a tensor of shape {expected}"
-            )
+    def _in_units(self, points: Tensor) -> Tensor:
+        x, theta = points.split([len(self.input_space), len(self.parameter_space)], -1)
+        return torch.cat([self.input_space.from_unit(x), self.parameter_space.from_unit(theta)], -1)
+
+    def _simulate(self, unit: Tensor) -> Tensor:
+        """The standardised responses at points on the unit scale."""
+        points = self._in_units(unit)
+        y = self.inner(points)
         if not y.sum().isfinite():
-            self._refuse_undefined(x, theta, y)
-        return y.double() if x.requires_grad or theta.requires_grad else y.detach().double()
+            self._refuse_undefined(points, y)
+        return (y - self.centre) / self.scale
 
-    def _refuse_undefined(self, x: Tensor, theta: Tensor, y: Tensor) -> None:
+    def _refuse_undefined(self, points: Tensor, y: Tensor) -> None:
         """Outside the stated ranges, an undefined response only makes that θ impossible."""
-        points = torch.cat([x, theta], -1)
         inside = ((points > self.bounds[0]) & (points < self.bounds[1])).all(-1, keepdim=True)
         undefined = (~y.isfinite() & inside).nonzero()
         if len(undefined):
@@ -132,3 +228,7 @@ class WrappedEmulator(Emulator):
                 f"source gives a non-finite {self.responses[response]!r} at "
                 + ", ".join(f"{name}={value:g}" for name, value in point)
             )
+
+
+def _restock(emulator: WrappedEmulator, _: Any) -> None:
+    emulator._take_stock()

@@ -6,35 +6,54 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpcalib.numerics.gaussian import LOG2_E
+from gpcalib.numerics.gaussian import LOG2_E, under_torch_func
 
 __all__ = ["FAMILIES", "check_family", "correlation"]
 
 
+_SERIES_BELOW = 1e-8  # a squared distance under which Matérn's series is exact to rounding
+
+
+def _plain_matern52(squared: Tensor) -> Tensor:
+    """Smooth at zero, where autograd would see √0, so that every derivative is right."""
+    distance = (5 * squared.clamp(_SERIES_BELOW / 2, 1e4)).sqrt()
+    exact = (1 + distance + distance.square() / 3) * (-distance).exp()
+    return torch.where(squared < _SERIES_BELOW, 1 + squared * (25 / 24 * squared - 5 / 6), exact)
+
+
 class _Matern52(torch.autograd.Function):
-    """As a function of the squared distance it is smooth at zero, where autograd would see √0."""
+    """The same in place, with its first derivative for free: several times faster in a fit."""
 
     @staticmethod
     def forward(ctx: Any, squared: Tensor) -> Tensor:
-        squared = squared.clamp(1e-40, 1e4)
-        distance = squared.rsqrt().mul_(squared)
+        bounded = squared.clamp(torch.finfo(squared.dtype).tiny ** 0.5, 1e4)
+        distance = bounded.rsqrt().mul_(bounded)
         decay = distance.mul(-math.sqrt(5) * LOG2_E).exp2_()
         linear = torch.addcmul(decay, distance, decay, value=math.sqrt(5), out=distance)
-        ctx.save_for_backward(linear)
-        return torch.addcmul(linear, squared, decay, value=5 / 3, out=decay)
+        ctx.save_for_backward(squared, linear)
+        return torch.addcmul(linear, bounded, decay, value=5 / 3, out=decay)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> Tensor:
-        return (upstream * ctx.saved_tensors[0]).mul_(-5 / 6)
+        squared, linear = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            plain = _plain_matern52(squared)
+            return torch.autograd.grad(plain, squared, upstream, create_graph=True)[0]
+        return (upstream * linear).mul_(-5 / 6)
+
+
+def _matern52(squared: Tensor) -> Tensor:
+    # Subclasses, such as the tensors with which Pyro traces dependencies, cannot be an `out`.
+    plain = type(squared) is not Tensor or under_torch_func()
+    return _plain_matern52(squared) if plain else _Matern52.apply(squared)
 
 
 def _rbf(squared: Tensor) -> Tensor:
     # The bound keeps products of correlations clear of subnormal numbers, which are slow.
-    return squared.clamp(0, 400).mul(-0.5 * LOG2_E).exp2()
+    return squared.clamp_max(400).mul(-0.5 * LOG2_E).exp2()
 
 
-FAMILIES = {"rbf": _rbf, "matern52": _Matern52.apply}
+FAMILIES = {"rbf": _rbf, "matern52": _matern52}
 
 
 def check_family(kernel: object) -> str:

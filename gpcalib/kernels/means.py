@@ -29,7 +29,7 @@ class RegressionMean(Mean):
         super().__init__()
         self.kind = kind
         terms = regression_basis(kind, torch.empty(1, num_inputs)).shape[-1]
-        start = torch.zeros(*batch_shape, terms, num_responses, dtype=torch.float64)
+        start = torch.zeros(*batch_shape, terms, num_responses)
         self.coefficients = torch.nn.Parameter(start)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -5,13 +5,27 @@ from typing import Any
 
 import torch
 from gpytorch.kernels import Kernel
-from gpytorch.priors import Prior
+from gpytorch.priors import LKJPrior, Prior
 from torch import Tensor
 
 from gpcalib.kernels.correlation import check_family, correlation
 from gpcalib.kernels.kronecker import Cells, kronecker
+from gpcalib.numerics.copying import snapshot
+from gpcalib.numerics.parallel import LIBRARY_LOCK
 
-__all__ = ["CalibrationKernel", "SeparableKernel", "SpatialKernel"]
+__all__ = ["CalibrationKernel", "SeparableKernel", "SpatialKernel", "private_spatial"]
+
+
+def private_spatial(kernel: Kernel, columns: int, device: torch.device) -> Kernel:
+    """A float64 copy of a user's kernel, which is to play the part of R alone."""
+    kernel = snapshot(kernel).to(device, torch.float64)
+    with LIBRARY_LOCK:
+        if kernel(torch.zeros(2, columns, dtype=torch.float64, device=device)).shape != (2, 2):
+            raise ValueError(
+                "kernel must have one output and no batch shape, since gpcalib adds Σ; "
+                "for a SeparableKernel, pass its `spatial`"
+            )
+    return kernel
 
 
 class SpatialKernel(Kernel):
@@ -25,7 +39,6 @@ class SpatialKernel(Kernel):
     def __init__(self, family: str = "rbf", **options: Any) -> None:
         super().__init__(**options)
         self.family = check_family(family)
-        self.double()
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **_: Any) -> Tensor:
         lengthscale = self.lengthscale.to(x1)
@@ -42,7 +55,8 @@ class SeparableKernel(Kernel):
         spatial: R, any one-output kernel. Its own `active_dims` is honoured.
         num_responses: m. Σ has full rank, starts as the identity, and can be assigned to `sigma`.
         sd_prior: a prior on the square roots of Σ's diagonal.
-        correlation_prior: a prior on the Cholesky factor of Σ's correlation, such as `LKJPrior`'s.
+        correlation_prior: a prior on the Cholesky factor of Σ's correlation, which
+            `LKJCholeskyFactorPrior` is and `LKJPrior` is not.
     """
 
     def __init__(
@@ -59,11 +73,13 @@ class SeparableKernel(Kernel):
         self.spatial, self.num_responses = spatial, num_responses
         pairs = num_responses * (num_responses - 1) // 2
         for name, size in (("raw_sd", num_responses), ("raw_correlation", pairs)):
-            start = torch.zeros(*batch_shape, size, dtype=torch.float64)
+            start = torch.zeros(*batch_shape, size)
             self.register_parameter(name, torch.nn.Parameter(start))
         kind = SeparableKernel
         if sd_prior is not None:
             self.register_prior("sd_prior", sd_prior, kind._sd, kind._set_sd)
+        if isinstance(correlation_prior, LKJPrior):
+            raise TypeError("correlation_prior is on a Cholesky factor: use LKJCholeskyFactorPrior")
         if correlation_prior is not None:
             self.register_prior("correlation_prior", correlation_prior, kind._root, kind._set_root)
 
@@ -129,6 +145,11 @@ class CalibrationKernel(Kernel):
     ) -> None:
         super().__init__(active_dims=active_dims)
         self.simulator, self.discrepancy, self.num_inputs = simulator, discrepancy, num_inputs
+
+    def __getitem__(self, index: Any) -> Kernel:
+        kernel = super().__getitem__(index)
+        kernel.batch_shape = torch.Size()  # with no parameters of its own, it has its parts' batch
+        return kernel
 
     def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
         return self.simulator.num_outputs_per_input(x1, x2)

@@ -16,6 +16,7 @@ __all__ = [
     "inverse_root",
     "log_density",
     "psd_root",
+    "under_torch_func",
     "whiten",
 ]
 
@@ -81,29 +82,44 @@ def covariance_of(points: Tensor) -> Tensor:
     return centred.mT @ centred / (points.shape[-2] - 1)
 
 
+def under_torch_func() -> bool:
+    """Whether a `torch.func` transform is running. Those need plain operations."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def _log_density(residual: Tensor, covariance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The value, with the factor and the whitened residual behind it."""
+    factor = cholesky(covariance)
+    white = whiten(factor, residual.unsqueeze(-1))
+    constant = residual.shape[-1] * LOG_TWO_PI
+    value = -0.5 * (white.squeeze(-1).square().sum(-1) + constant) - half_log_det(factor)
+    return value, factor, white
+
+
 class _LogDensity(torch.autograd.Function):
     """The gradient is ½(ααᵀ − K⁻¹) with α = K⁻¹r, far cheaper than autograd through Cholesky."""
 
     @staticmethod
     def forward(ctx: Any, residual: Tensor, covariance: Tensor) -> Tensor:
-        factor = cholesky(covariance)
-        white = whiten(factor, residual.unsqueeze(-1))
-        ctx.save_for_backward(factor, white)
-        constant = residual.shape[-1] * LOG_TWO_PI
-        return -0.5 * (white.squeeze(-1).square().sum(-1) + constant) - half_log_det(factor)
+        value, factor, white = _log_density(residual, covariance)
+        ctx.save_for_backward(residual, covariance, factor, white)
+        return value
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None]:
-        factor, white = ctx.saved_tensors
+        residual, covariance, factor, white = ctx.saved_tensors
+        if torch.is_grad_enabled():  # a higher derivative will need to see through the factor
+            _, factor, white = _log_density(residual, covariance)
         weights = torch.linalg.solve_triangular(factor.mT, white, upper=True)
         by_covariance = None
         if ctx.needs_input_grad[1]:
             by_covariance = torch.addcmul(torch.cholesky_inverse(factor).mT, weights, -weights.mT)
-            by_covariance *= -0.5 * upstream[..., None, None]
+            by_covariance = by_covariance * (-0.5 * upstream[..., None, None])
         return -upstream.unsqueeze(-1) * weights.squeeze(-1), by_covariance
 
 
 def log_density(residual: Tensor, covariance: Tensor) -> Tensor:
     """log N(residual; 0, covariance) for `... x n` and `... x n x n`, which broadcast."""
+    if under_torch_func():
+        return _log_density(residual, covariance)[0]
     return _LogDensity.apply(residual, covariance)

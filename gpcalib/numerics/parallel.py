@@ -9,26 +9,14 @@ from typing import TypeVar
 import torch
 from tqdm.auto import tqdm
 
-__all__ = ["LIBRARY_LOCK", "checkpoint", "chunk_size", "progress_bar", "run_tasks"]
+__all__ = ["LIBRARY_LOCK", "checkpoint", "progress_bar", "run_tasks"]
 
 Result = TypeVar("Result")
 
-# Temporaries of this many float64 values stay near the processor's cache.
-_CHUNK_VALUES = 2**18
 _worker = threading.local()
-
-# Once glibc has freed one large block it reuses memory for smaller ones, instead of mapping and
-# faulting in every temporary afresh. The block is never touched, so this costs nothing.
-torch.empty(30 * 2**20, dtype=torch.uint8, device="cpu")
 
 LIBRARY_LOCK = threading.RLock()
 """Held around calls into GPyTorch and Pyro, which switch process-wide state while they work."""
-
-
-def chunk_size(values_per_item: int, device: torch.device) -> int:
-    """How many items to process at once."""
-    values = _CHUNK_VALUES if device.type == "cpu" else 32 * _CHUNK_VALUES
-    return max(1, values // max(1, values_per_item))
 
 
 def progress_bar(description: str, total: int | None, progress: bool | None) -> tqdm:

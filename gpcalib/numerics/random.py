@@ -1,15 +1,13 @@
 """Random numbers that come from a seed and leave the global generators alone."""
 
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-
-from gpcalib.numerics.parallel import LIBRARY_LOCK
+from torch.overrides import TorchFunctionMode
 
 __all__ = [
     "Stream",
@@ -20,6 +18,14 @@ __all__ = [
     "sobol_normal",
     "substream",
 ]
+
+# Torch's random functions that take a generator, and stand-ins for those that do not.
+_RANDOM = {
+    "_sample_dirichlet", "_standard_gamma", "bernoulli", "bernoulli_", "binomial", "cauchy_",
+    "exponential_", "geometric_", "log_normal_", "multinomial", "normal", "normal_", "poisson",
+    "rand", "randint", "randn", "random_", "randperm", "uniform_",
+}  # fmt: skip
+_FILLS = {"rand_like": Tensor.uniform_, "randn_like": Tensor.normal_}
 
 
 def resolve_seed(seed: int | None) -> int:
@@ -36,15 +42,29 @@ def substream(seed: int, *keys: int) -> int:
     return int(np.random.SeedSequence(seed, spawn_key=keys).generate_state(1)[0])
 
 
-@contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Borrow the global generator, for library code that takes no other."""
-    devices = [torch.empty(0, device=device).device] if device.type == "cuda" else []
-    with LIBRARY_LOCK, torch.random.fork_rng(devices):
-        torch.default_generator.manual_seed(seed)
-        for borrowed in devices:
-            torch.cuda.default_generators[borrowed.index].manual_seed(seed)
-        yield
+class seeded(TorchFunctionMode):
+    """Hands a private generator to this thread's random calls, for library code that takes none.
+
+    Seeding the global generator and rewinding it afterwards would make a user's other threads
+    repeat their draws.
+    """
+
+    def __init__(self, seed: int, device: torch.device) -> None:
+        super().__init__()
+        self.generators = {
+            each.type: torch.Generator(each).manual_seed(seed)
+            for each in (torch.device("cpu"), device)
+        }
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", None)
+        if name in _FILLS:
+            func, args, kwargs = _FILLS[name], [torch.empty_like(*args, **kwargs)], {}
+        elif name not in _RANDOM or kwargs.get("generator") is not None:
+            return func(*args, **kwargs)
+        given = (each.device for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
+        device = torch.device(kwargs.get("device") or next(given, torch.get_default_device()))
+        return func(*args, **kwargs | {"generator": self.generators[device.type]})
 
 
 def sobol(count: int, dimension: int, seed: int, skip: int = 0) -> Tensor:

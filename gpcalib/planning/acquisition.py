@@ -11,11 +11,11 @@ from gpcalib.calibration.likelihood import check_side
 from gpcalib.calibration.measurements import Design
 from gpcalib.data.names import check_count
 from gpcalib.data.tables import TableLike
-from gpcalib.numerics.parallel import chunk_size
+from gpcalib.numerics.batching import chunk_size
 from gpcalib.numerics.random import resolve_seed
 from gpcalib.planning.criteria import Criterion, CriterionLike
 from gpcalib.planning.experiment import Experiment, Knowledge, Source
-from gpcalib.planning.linearised import Linearised
+from gpcalib.planning.linearised import Linearised, require_slopes
 from gpcalib.planning.screen import Screen
 from gpcalib.planning.study import Study, Subset, check_replicates
 
@@ -53,6 +53,8 @@ class ResponseSubsetAcquisition(AcquisitionFunction):
         self.study = Study(
             experiment, self.criterion, "bayes" if method == "screen" else method, seed
         )
+        if method == "screen":
+            require_slopes(experiment)
         everything = range(len(experiment.model.responses))
         self.screen = (
             Screen(experiment, self.criterion, everything, 256, seed)
@@ -70,7 +72,7 @@ class ResponseSubsetAcquisition(AcquisitionFunction):
             raise ValueError(
                 f"X must have {len(experiment.model.responses)} columns, one for each response"
             )
-        if not (((X - 0.5).abs() - 0.5).abs() < 1e-6).all():
+        if not (((X.double() - 0.5).abs() - 0.5).abs() < 1e-6).all():
             raise ValueError(
                 "X must hold only 0 and 1, since a response cannot be partly measured; "
                 "use a discrete optimiser such as optimize_acqf_discrete"
@@ -119,6 +121,7 @@ class DesignAcquisition(AcquisitionFunction):
         self.subset = knowledge.locate_responses(responses)
         if not len(self.space):
             raise ValueError("the emulator has no inputs, so there are no settings to choose")
+        require_slopes(knowledge, of_inputs=True)
         self.criterion = Criterion(knowledge, criterion, parameters)
         self.draws = knowledge.draw(check_count(nodes, "nodes", 1, 65_536), resolve_seed(seed))
         self.set_X_pending(X_pending)

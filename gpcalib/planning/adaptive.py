@@ -9,10 +9,10 @@ from gpcalib.numerics.errors import ConvergenceError
 from gpcalib.numerics.gaussian import covariance_of
 from gpcalib.numerics.parallel import run_tasks
 from gpcalib.numerics.random import Stream, substream
-from gpcalib.numerics.tempering import temper
 from gpcalib.planning.outcomes import Outcomes
 from gpcalib.planning.own_sds import own_sds
 from gpcalib.planning.problem import Problem
+from gpcalib.samplers.tempering import temper
 
 __all__ = ["solve_by_tempering", "tempering_work"]
 
@@ -84,7 +84,9 @@ def _two_populations(problem: Problem, particles: int, seed: int) -> tuple[Outco
     # Shuffled, since blocks of one Sobol sequence would not be independent.
     start = start[stream.uniform(len(start)).argsort()].view(2 * count, particles, -1)
     values = proposal.unknowns.decode(
-        temper(bridge, start, stream, gibbs=own_sds(problem, stream)).view(count, 2 * particles, -1)
+        temper(bridge, start, stream, gibbs=own_sds(problem, stream)).draws.view(
+            count, 2 * particles, -1
+        )
     )[0]
     offset = problem.experiment.scaled(values["theta"]) - problem.truth[:, None]
     # A random place within the gap makes the rank exactly uniform, however few the particles.

@@ -12,6 +12,7 @@ from gpcalib.calibration.measurements import Design, Measurements
 from gpcalib.calibration.prediction import Predictor
 from gpcalib.data.names import check_choice, locate
 from gpcalib.data.tables import TableLike
+from gpcalib.numerics.copying import snapshot
 from gpcalib.planning.experiment import Knowledge
 
 __all__ = ["Criterion", "CriterionLike", "PredictionVariance"]
@@ -40,6 +41,9 @@ class PredictionVariance:
     responses: Any
     quantity: str = "reality"
 
+    def __post_init__(self) -> None:
+        vars(self).update(snapshot(vars(self)))
+
 
 CriterionLike = str | Callable[[Tensor], Any] | PredictionVariance
 
@@ -52,7 +56,7 @@ class Criterion:
     """
 
     def __init__(self, knowledge: Knowledge, stated: CriterionLike, parameters: Any = None) -> None:
-        self.model, self.stated = knowledge.model, stated
+        self.model, self.stated = knowledge.model, snapshot(stated)
         self.kept = [self.model.free.index(i) for i in self.model.locate_parameters(parameters)]
         self.predicts = isinstance(stated, PredictionVariance)
         self.positive = not callable(stated)

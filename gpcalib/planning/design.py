@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gpcalib.data.display import Tabular
 from gpcalib.data.names import check_count
-from gpcalib.numerics.parallel import progress_bar
+from gpcalib.numerics.parallel import LIBRARY_LOCK, progress_bar
 from gpcalib.numerics.random import evenly_spread, resolve_seed, seeded, substream
 from gpcalib.planning.acquisition import DesignAcquisition
 from gpcalib.planning.criteria import Criterion, CriterionLike
@@ -41,7 +41,7 @@ class Plan(Tabular):
 
     def to_frame(self) -> pd.DataFrame:
         """The settings, ready to pass as `x`."""
-        return pd.DataFrame(self.settings.cpu().numpy(), columns=self.inputs)
+        return pd.DataFrame(self.settings.cpu().numpy(), columns=self.inputs, copy=True)
 
     def _caption(self) -> str:
         return f"Measure {' + '.join(self.responses)} at"
@@ -123,7 +123,7 @@ class _OnUnitScale(AcquisitionFunction):
 
 def _optimise(acquisition: DesignAcquisition, start: Tensor, seed: int) -> tuple[Tensor, float]:
     space = acquisition.space
-    with seeded(seed, start.device), torch.enable_grad(), warnings.catch_warnings():
+    with LIBRARY_LOCK, seeded(seed, start.device), torch.enable_grad(), warnings.catch_warnings():
         # A start that ends on a flat stretch only loses to the others.
         warnings.simplefilter("ignore", BotorchWarning)
         unit, value = optimize_acqf(

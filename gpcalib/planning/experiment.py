@@ -14,20 +14,16 @@ from gpcalib.calibration.priors import Unknowns, Values
 from gpcalib.data.names import locate
 from gpcalib.data.tables import TableLike
 from gpcalib.emulation.runs import distinct_rows
+from gpcalib.numerics.batching import select
 from gpcalib.numerics.gaussian import cholesky, covariance_of, eye_like
-from gpcalib.numerics.mixture import fit_mixture
 from gpcalib.numerics.random import Stream, sobol_normal, substream
+from gpcalib.samplers.mixture import fit_mixture
 
-__all__ = ["Experiment", "Knowledge", "Proposal", "Replicates", "Source", "select", "simulate"]
+__all__ = ["Experiment", "Knowledge", "Proposal", "Replicates", "Source", "simulate"]
 
 _MAX_ROWS = 20_000
 
 Source = CalibrationModel | Posterior
-
-
-def select(values: Values, rows: Any) -> Values:
-    """Some rows of a batch of values; fixed sites have no batch, and are kept whole."""
-    return {name: value[rows] if value.dim() > 1 else value for name, value in values.items()}
 
 
 class Knowledge:
@@ -41,6 +37,7 @@ class Knowledge:
             raise TypeError(f"model must be a CalibrationModel or a Posterior, not {source!r}")
         self.posterior = source if isinstance(source, Posterior) else None
         self.model = model = source.model if isinstance(source, Posterior) else source
+        model.emulator.check_unchanged()
         if self.posterior and self.posterior.method != "bayes":
             raise ValueError("to plan from a posterior, calibrate it with method='bayes'")
         self.past = self.posterior.data if self.posterior else None

@@ -12,10 +12,11 @@ from gpcalib.calibration.modular import Module2
 from gpcalib.calibration.priors import Values
 from gpcalib.data.names import check_choice, check_count
 from gpcalib.data.tables import TableLike
+from gpcalib.numerics.batching import select
 from gpcalib.numerics.random import resolve_seed
 from gpcalib.planning.criteria import Criterion
-from gpcalib.planning.experiment import Experiment, Source, select
-from gpcalib.planning.linearised import Linearised
+from gpcalib.planning.experiment import Experiment, Source
+from gpcalib.planning.linearised import Linearised, require_slopes
 
 __all__ = ["fisher_information"]
 
@@ -47,6 +48,7 @@ def fisher_information(
     check_choice(kind, ("expected", "observed"), "kind")
     experiment = Experiment(model, x)
     subset = experiment.locate_responses(responses)
+    require_slopes(experiment)
     if kind == "observed" and experiment.past is not None:
         raise ValueError("kind='observed' starts from a model, not from a posterior")
     nodes = check_count(nodes, "nodes", 1, 1_000_000)
@@ -78,7 +80,12 @@ def _expected(experiment: Experiment, likelihood: Likelihood, values: Values) ->
 
 def _observed(experiment: Experiment, likelihood: Likelihood, values: Values) -> Tensor:
     module2, r = Module2(likelihood), len(experiment.unit)
-    steps = _CURVATURE_STEP * experiment.widen(experiment.unit.diag(), 1)
+    emulator, free = experiment.model.emulator, experiment.model.free
+    share = torch.full_like(experiment.unit, _CURVATURE_STEP)
+    if emulator.steps is not None:
+        least = emulator.steps.size[len(emulator.input_space) :] * emulator.parameter_space.width
+        share = share.maximum(least[free] / experiment.unit / 2)
+    steps = experiment.widen((share * experiment.unit).diag(), 1)
     total = steps.new_zeros(r, r)
     for theta in values["theta"].split(likelihood.chunk()):
         means = likelihood.mean(theta)[:, likelihood.local, likelihood.design.setting]
@@ -90,7 +97,7 @@ def _observed(experiment: Experiment, likelihood: Likelihood, values: Values) ->
             corners = theta + steps[u] + steps[v], theta - steps[u] - steps[v]
             sides = theta + steps[u] - steps[v], theta - steps[u] + steps[v]
             change = _sum(likelihood, data, errors, sides) - _sum(likelihood, data, errors, corners)
-            total[u, v] += change / (4 * _CURVATURE_STEP**2)
+            total[u, v] += change / (4 * share[u] * share[v])
     return total + total.triu(1).mT
 
 

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from gpcalib.numerics.random import Stream
-from gpcalib.numerics.tempering import Gibbs
 from gpcalib.planning.nodes import membership
 from gpcalib.planning.problem import Problem
+from gpcalib.samplers.tempering import Gibbs
 
 __all__ = ["own_sds"]
 

@@ -10,7 +10,8 @@ from gpcalib.calibration.conditional import Targets
 from gpcalib.calibration.likelihood import Errors, Likelihood
 from gpcalib.calibration.measurements import Measurements
 from gpcalib.calibration.priors import Values
-from gpcalib.planning.experiment import Experiment, Proposal, select
+from gpcalib.numerics.batching import select
+from gpcalib.planning.experiment import Experiment, Proposal
 
 __all__ = ["Problem"]
 

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from gpcalib.calibration.likelihood import Layout, check_side
 from gpcalib.kernels.kronecker import Cells
+from gpcalib.numerics.batching import chunk_size
 from gpcalib.numerics.gaussian import LOG2_E, cholesky, whiten
-from gpcalib.numerics.parallel import checkpoint, chunk_size, run_tasks
+from gpcalib.numerics.parallel import checkpoint, run_tasks
 from gpcalib.planning.criteria import Criterion
 from gpcalib.planning.experiment import Experiment
 from gpcalib.planning.linearised import Linearised

@@ -7,12 +7,13 @@ from torch import Tensor
 
 from gpcalib.calibration.priors import Values
 from gpcalib.kernels.kronecker import take
-from gpcalib.numerics.importance import QuadraticFeatures, WeightedSums, log_sum_exp
-from gpcalib.numerics.parallel import checkpoint, chunk_size
-from gpcalib.planning.experiment import Replicates, select
+from gpcalib.numerics.batching import chunk_size, select
+from gpcalib.numerics.parallel import checkpoint
+from gpcalib.planning.experiment import Replicates
 from gpcalib.planning.nodes import NodeSource
 from gpcalib.planning.outcomes import Outcomes
 from gpcalib.planning.problem import Problem
+from gpcalib.samplers.importance import QuadraticFeatures, WeightedSums, log_sum_exp
 
 __all__ = ["SharedNodes"]
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from gpcalib.data.names import check_choice, check_count
-from gpcalib.numerics.parallel import run_tasks
+from gpcalib.numerics.executors import map_shared
 from gpcalib.numerics.random import substream
 from gpcalib.planning.analysis import analyse
 from gpcalib.planning.criteria import Criterion
@@ -31,12 +31,18 @@ def check_replicates(replicates: int | None) -> int | None:
 
 
 def _run_batch(
-    problem: tuple[Experiment, Subset, Criterion, str], rows: range, theta: Tensor | None, seed: int
+    experiment: Experiment,
+    criterion: Criterion,
+    method: str,
+    theta: Tensor | None,
+    seed: int,
+    batch: tuple[Subset, range],
 ) -> Outcomes:
-    truth = problem[0].draw(len(rows), substream(seed, 0), rows.start)
+    subset, rows = batch
+    truth = experiment.draw(len(rows), substream(seed, 0), rows.start)
     if theta is not None:
         truth["theta"] = theta[[row % len(theta) for row in rows]]
-    return analyse(*problem, truth, substream(seed, 1, rows.start))
+    return analyse(experiment, subset, criterion, method, truth, substream(seed, 1, rows.start))
 
 
 class Study:
@@ -71,17 +77,18 @@ class Study:
 
     def extend(self, subsets: Sequence[Subset], total: int, bar: tqdm | None = None) -> None:
         """Bring each subset up to `total` replicates."""
-        owners, tasks = [], []
+        batches = []
         for subset in subsets:
             size = min(_BATCH, max(2, _BATCH_VALUES // self.experiment.side(len(subset)) ** 2))
-            for start in range(self.count(subset), total, size):
-                problem = self.experiment, subset, self.criterion, self.method
-                rows = range(start, min(start + size, total))
-                tasks.append(partial(_run_batch, problem, rows, self.theta, self.seed))
-                owners.append(subset)
+            starts = range(self.count(subset), total, size)
+            batches += [(subset, range(start, min(start + size, total))) for start in starts]
         if bar is not None:
-            bar.total = bar.n + len(tasks)
-        done = run_tasks(tasks, executor=self.executor, on_done=lambda: bar is None or bar.update())
+            bar.total = bar.n + len(batches)
+        run = partial(
+            _run_batch, self.experiment, self.criterion, self.method, self.theta, self.seed
+        )
+        done = map_shared(run, batches, self.executor, lambda: bar is None or bar.update())
+        owners = [subset for subset, _ in batches]
         parts = {subset: [self.outcomes[subset]] if self.count(subset) else [] for subset in owners}
         for subset, part in zip(owners, done, strict=True):
             parts[subset].append(part)

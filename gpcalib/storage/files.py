@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,13 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from gpcalib.storage.migrations import migrate
 from gpcalib.storage.objects import KINDS, Supplied, describe, rebuild
 from gpcalib.storage.tree import flatten, unflatten
 
 __all__ = ["FORMAT_VERSION", "load", "save"]
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def save(item: Any, path: str | os.PathLike[str]) -> None:
@@ -26,16 +28,20 @@ def save(item: Any, path: str | os.PathLike[str]) -> None:
     A file already there is replaced only once the new one is whole. Code is never stored, so a
     wrapped simulator, a GPyTorch kernel or a constraint must be handed to `load` again.
     """
-    if type(item) not in KINDS.values():
+    if type(item) not in KINDS.values() or not type(item).__module__.startswith("gpcalib"):
         kinds = "an emulator, model, posterior or plan"
         raise TypeError(f"item must be {kinds}, not a {type(item).__name__}")
     tensors: dict[str, Tensor] = {}
     tree = json.dumps(flatten(item, tensors, describe))
     metadata = {"gpcalib": str(FORMAT_VERSION), "tree": tree, "sha256": _checksum(tree, tensors)}
-    path = Path(path)
+    path = Path(path).expanduser().resolve()  # so that a link is written through, not replaced
+    if path.exists() and not path.is_file():
+        raise ValueError(f"path must be a file, and {path} is not")
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         with open(draft := Path(folder, path.name), "wb") as file:
+            if path.exists():
+                shutil.copymode(path, draft)
             file.write(safetensors.torch.save(tensors, metadata))
             file.flush()
             os.fsync(file.fileno())
@@ -64,7 +70,7 @@ def load(
         ValueError: if the file is damaged or from a newer release, or needs one of the above.
     """
     try:
-        with safetensors.safe_open(path, "pt") as file:
+        with safetensors.safe_open(Path(path).expanduser(), "pt") as file:
             metadata = file.metadata() or {}
             # Copies, so that the file can be overwritten while the result is in use.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
@@ -81,7 +87,9 @@ def load(
     supplied = Supplied(source, kernel, discrepancy_kernel, constraint)
     tensors = {name: tensor.to(device) for name, tensor in tensors.items()}
     tree = json.loads(metadata["tree"])
-    return unflatten(tree, tensors, lambda kind, fields: rebuild(kind, fields, supplied))
+    return unflatten(
+        tree, tensors, lambda kind, fields: rebuild(kind, migrate(version, kind, fields), supplied)
+    )
 
 
 def _checksum(tree: str, tensors: dict[str, Tensor]) -> str:

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any, NamedTuple
 
+import pandas as pd
 import torch
 from torch.distributions import Distribution, Transform
 
@@ -18,6 +19,7 @@ from gpcalib.planning.design import Plan
 from gpcalib.planning.forecast import Forecast
 from gpcalib.planning.ranking import Entry, Ranking
 from gpcalib.planning.robustness import Robustness
+from gpcalib.samplers.adaptive import SamplerRecord
 from gpcalib.storage.distributions import describe_distribution, rebuild_distribution
 from gpcalib.storage.tree import Fields
 
@@ -29,6 +31,8 @@ KINDS: dict[str, Any] = {
     "model": CalibrationModel,
     "discrepancy": Discrepancy,
     "posterior": Posterior,
+    "table": pd.DataFrame,
+    "record": SamplerRecord,
     "space": Space,
     "forecast": Forecast,
     "entry": Entry,
@@ -37,6 +41,9 @@ KINDS: dict[str, Any] = {
     "plan": Plan,
     "robustness": Robustness,
 }
+
+
+_SAME_SOURCE = 5e-3  # of a response's spread: enough for a model that was fitted again
 
 
 class Supplied(NamedTuple):
@@ -73,17 +80,23 @@ def describe(item: Any) -> tuple[str, Fields]:
         labels, runs = item.labels._asdict(), item.runs._asdict()
         return kind, {"labels": labels, "runs": runs, "recipe": recipe._asdict(), "fits": fits}
     if isinstance(item, WrappedEmulator):
-        names = "input_space", "parameter_space", "responses", "centre", "scale"
+        names: tuple[str, ...] = "input_space", "parameter_space", "responses", "centre", "scale"
+        names += ("vectorised", "fingerprint")
         return kind, {"source": _Code("source")} | {name: getattr(item, name) for name in names}
     if isinstance(item, CalibrationModel):
-        return kind, item.arguments() | {
-            # Written out, so that a later release's defaults cannot change the model.
-            "discrepancy": item.resolved_discrepancy(),
-            "constraint": _text_or_code(item.constraint, "constraint"),
+        # The defaults are written out, so that a later release's cannot change the model.
+        code = _text_or_code(item.constraint, "constraint")
+        rest = {"emulator": item.emulator, "constraint": code, "stated": item.stated}
+        return kind, item.resolved() | rest
+    if isinstance(item, pd.DataFrame):
+        return kind, {
+            "data": torch.tensor(item.to_numpy()),
+            "index": list(item.index),
+            "columns": list(item.columns),
         }
     if isinstance(item, Posterior):
         estimates = {name: getattr(item, name) for name in Estimates._fields}
-        stored = "model", "tables", "method", "draws"
+        stored = "model", "tables", "method", "draws", "record", "offset"
         return kind, {name: getattr(item, name) for name in stored} | {"estimates": estimates}
     fields = {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
     if isinstance(item, Discrepancy):
@@ -109,13 +122,24 @@ def rebuild(kind: str, fields: Fields, supplied: Supplied) -> Any:
         ]
         return FittedEmulator(Labels(**fields["labels"]), runs, recipe, fits)
     if kind == "wrapped emulator":
-        centre, scale = fields.pop("centre"), fields.pop("scale")
-        emulator = WrappedEmulator(**fields)
-        change = torch.cat([emulator.centre - centre, emulator.scale - scale]) / scale.repeat(2)
-        if change.abs().max() > 5e-3:
-            raise ValueError("source gives other responses than the one that was saved")
-        emulator.centre, emulator.scale = centre, scale
-        return emulator
+        return _rewrap(fields)
+    if kind == "table":
+        fields["data"] = fields["data"].cpu().numpy()
+    if kind == "model":
+        stated, model = fields.pop("stated"), CalibrationModel(**fields)
+        model.stated = stated or model.stated
+        return model
     if kind == "posterior":
         fields["estimates"] = Estimates(**fields["estimates"])
     return KINDS[kind](**fields)
+
+
+def _rewrap(fields: Fields) -> WrappedEmulator:
+    centre, scale, fingerprint = (fields.pop(name) for name in ("centre", "scale", "fingerprint"))
+    emulator = WrappedEmulator(**fields)
+    change = torch.cat([emulator.centre - centre, emulator.scale - scale]) / scale.repeat(2)
+    unlike = fingerprint is not None and not emulator.resembles(fingerprint, _SAME_SOURCE)
+    if unlike or change.abs().max() > _SAME_SOURCE:
+        raise ValueError("source gives other responses than the one that was saved")
+    emulator.centre, emulator.scale = centre, scale
+    return emulator

@@ -20,8 +20,8 @@ def flatten(
     def each(items: Any) -> list[Any]:
         return [flatten(member, tensors, describe) for member in items]
 
-    if isinstance(item, np.generic):
-        return item.item()
+    if isinstance(item, np.generic | np.ndarray):
+        return item.tolist()
     if item is None or isinstance(item, int | float | str):
         return item
     if isinstance(item, list):

@@ -8,6 +8,7 @@ import torch
 from scipy import stats
 
 import gpcalib as gc
+from gpcalib.samplers import chains
 from tests.reference import (
     Linear,
     close,
@@ -104,15 +105,14 @@ def test_a_curved_ridge():
     )
 
 
-def test_many_dimensions_use_trajectories():
+def test_many_dimensions_use_trajectories(monkeypatch):
     problem = Linear(20, m=6, n=8, correlation=0)
     y = problem.measure(problem.x)
     kernel = gc.ManyChains(gc.calibration_program(problem.model, problem.x, y), copies=8)
-    kernel.setup(0)
-    kernel.work_harder(100)
-    assert kernel.hamiltonian
+    monkeypatch.setattr(chains, "_MAX_JUMPS", 0)
     mcmc = pyro.infer.MCMC(kernel, 30, 10, disable_progbar=True)
     mcmc.run()
+    assert kernel.chains.hamiltonian
     mean, covariance = problem.posterior(problem.x, y)
     white = (mcmc.get_samples()["theta"].numpy() - mean) / np.sqrt(np.diag(covariance))
     for moment, expected in ((white.mean(0), 0), ((white**2).mean(0), 1)):

@@ -83,6 +83,8 @@ def test_against_a_dense_gaussian_of_every_measurement(emulator, stated, correla
             np.where(np.isnan(known), NOISE / size, known),
         )
         mean, covariance = dense(emulator, x, theta, sigma, length, noise, 100 * ("mean" in stated))
+        if "mean" in stated:  # the offset's wide prior is centred on the measurements
+            mean = mean + np.tile(np.nanmean(y, 0) - emulator.centre.numpy(), len(x))
         expected.append(
             stats.multivariate_normal(mean[seen], covariance[np.ix_(seen, seen)]).logpdf(
                 y.ravel()[seen]

@@ -20,7 +20,7 @@ A, B = RNG.random((4, 2)), RNG.random((5, 2))
 
 
 def separable(family="rbf", sigma=SIGMA, inner=None, **options):
-    kernel = SeparableKernel(SpatialKernel(family, active_dims=inner), 3, **options)
+    kernel = SeparableKernel(SpatialKernel(family, active_dims=inner), 3, **options).double()
     kernel.sigma, kernel.spatial.lengthscale = (
         torch.tensor(sigma),
         torch.tensor(0.4, dtype=torch.float64),

@@ -4,10 +4,10 @@ import torch
 from scipy import optimize, stats
 
 from gpcalib.numerics.gaussian import cholesky, log_density, whiten
-from gpcalib.numerics.importance import QuadraticFeatures
 from gpcalib.numerics.optimise import minimise
 from gpcalib.numerics.quadrature import integrate
 from gpcalib.numerics.random import Stream
+from gpcalib.samplers.importance import QuadraticFeatures
 from tests.reference import close
 
 CPU = torch.device("cpu")

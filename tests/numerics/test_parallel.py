@@ -1,4 +1,5 @@
 import os
+import platform
 import signal
 import subprocess
 import sys
@@ -8,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import gpcalib as gc
-from gpcalib.numerics import tempering
+from gpcalib.samplers import tempering
 from tests.reference import Linear, close
 
 
@@ -55,7 +56,7 @@ def test_ctrl_c_stops_the_workers_within_a_few_sweeps(two_threads, monkeypatch, 
         sweeps.append(threading.current_thread())
         if len(sweeps) == 4:
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        sweep(*arguments)
+        return sweep(*arguments)
 
     monkeypatch.setattr(tempering, "_sweep", interrupting)
     # A shell starts background jobs with the signal ignored.
@@ -74,3 +75,33 @@ def test_importing_loads_nothing_optional():
     )
     assert not {"matplotlib", "arviz", "dask", "distributed"} & set(loaded.stdout.split())
     assert not loaded.stderr
+
+
+UNTOUCHED = """
+import ctypes, random, warnings, numpy, torch, botorch.models, pyro
+
+def mapped():
+    # glibc maps a large block afresh only until its threshold has been raised.
+    class Info(ctypes.Structure):
+        _fields_ = [(name, ctypes.c_size_t) for name in "a b c count e f g h i j".split()]
+    libc = ctypes.CDLL(None)
+    libc.mallinfo2.restype = Info
+    before, block = libc.mallinfo2().count, torch.empty(20 * 2**20, dtype=torch.uint8)
+    kept.append(block)
+    return libc.mallinfo2().count - before
+
+def state():
+    generators = torch.get_rng_state().tolist(), numpy.random.get_state()[1].tolist()
+    settings = torch.get_default_dtype(), torch.get_num_threads()
+    return generators, random.getstate(), settings, pyro.infer.is_validation_enabled(), mapped()
+
+kept = []
+before = state()
+from gpcalib import *
+assert state() == before
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="asks glibc about its allocator")
+def test_importing_changes_nothing_in_the_process():
+    assert subprocess.run([sys.executable, "-c", UNTOUCHED]).returncode == 0

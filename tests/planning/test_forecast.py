@@ -5,7 +5,7 @@ import torch
 
 import gpcalib as gc
 from gpcalib.calibration.modular import Module2
-from gpcalib.numerics import parallel
+from gpcalib.numerics import batching
 from gpcalib.planning import analysis
 from gpcalib.planning.shared_nodes import SharedNodes
 from tests.reference import Linear, close, function_model, within
@@ -148,7 +148,7 @@ def test_chunks_threads_and_units_change_nothing(two_threads, monkeypatch):
     torch.set_num_threads(1)
     close(forecast(), expected, 1e-9)
     close(forecast(1e9), expected, 1e-4)
-    monkeypatch.setattr(parallel, "_CHUNK_VALUES", 2**9)
+    monkeypatch.setattr(batching, "_CHUNK_VALUES", 2**9)
     close(forecast(), expected, 1e-4)
 
 

@@ -88,7 +88,7 @@ def test_damaged_foreign_and_newer_files(beam_emulator, tmp_path, monkeypatch):
         with pytest.raises(ValueError, match="is damaged"):
             gc.load(path)
     with monkeypatch.context() as patch:
-        patch.setattr(files, "FORMAT_VERSION", 2)
+        patch.setattr(files, "FORMAT_VERSION", files.FORMAT_VERSION + 1)
         gc.save(beam_emulator, path)
     with pytest.raises(ValueError, match="from a newer gpcalib"):
         gc.load(path)
@@ -109,3 +109,40 @@ def test_a_failed_save_leaves_the_old_file(beam_model, tmp_path, monkeypatch):
     with pytest.raises(OSError, match="no space"):
         gc.save(beam_model, path)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def mirrored(x, t):
+    return x + t[..., :1] * t[..., 1:].square()
+
+
+@pytest.mark.parametrize("change", [lambda t: 1 - t, lambda t: t.flip(-1)])
+def test_a_simulator_with_the_same_spread_is_refused_too(change, tmp_path):
+    ranges = {"inputs": {"x": (0, 1)}, "parameters": {"s": (0, 1), "t": (0, 1)}}
+    emulator = gc.as_emulator(mirrored, **ranges, responses="y")
+    with pytest.raises(ValueError, match="other responses"):
+        again(emulator, tmp_path, source=lambda x, t: mirrored(x, change(t)))
+
+
+def test_a_function_of_one_run_and_the_samplers_record_are_remembered(tmp_path):
+    def one_run(x, t):
+        return float(t[0])
+
+    emulator = gc.as_emulator(one_run, parameters={"t": (0, 1)}, responses="y", vectorised=False)
+    posterior = gc.calibrate(gc.CalibrationModel(emulator), None, [0.5], ess=100, seed=None)
+    loaded = again(posterior, tmp_path, source=one_run)
+    assert loaded.record == posterior.record
+    repeated = gc.calibrate(loaded.model, None, [0.5], ess=100, seed=loaded.record.seed)
+    assert repeated.samples.equal(posterior.samples)
+
+
+def test_home_folders_links_and_permissions(beam_emulator, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    target, link = tmp_path / "target", tmp_path / "link"
+    target.touch(0o600)
+    link.symlink_to(target)
+    gc.save(beam_emulator, "~/link")
+    assert sorted(tmp_path.iterdir()) == [link, target]
+    assert link.is_symlink()
+    assert target.stat().st_mode & 0o777 == 0o600
+    assert gc.load("~/target").responses == beam_emulator.responses

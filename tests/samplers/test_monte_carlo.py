@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from scipy import signal
 
-from gpcalib.numerics.convergence import diagnose
-from gpcalib.numerics.hamiltonian import trajectory
-from gpcalib.numerics.mixture import fit_mixture
 from gpcalib.numerics.random import Stream
-from gpcalib.numerics.tempering import temper
+from gpcalib.samplers.convergence import diagnose
+from gpcalib.samplers.hamiltonian import trajectory
+from gpcalib.samplers.mixture import fit_mixture
+from gpcalib.samplers.tempering import temper
 from tests.reference import within
 
 CPU = torch.device("cpu")
@@ -21,7 +21,7 @@ def test_tempering_reaches_each_problems_own_gaussian():
     def bridge(z, rows):
         return -z.square().sum(-1) / 2, -((z - y[rows]) / sd[rows]).square().sum(-1) / 2
 
-    z = temper(bridge, stream.normal(60, 64, 3), stream)[:, 0]
+    z = temper(bridge, stream.normal(60, 64, 3), stream).draws[:, 0]
     white = (z - y / (1 + sd**2)) * (1 + sd**-2).sqrt()
     for moment, expected in ((white, 0), (white.square(), 1)):
         each = moment.mean((1, 2))

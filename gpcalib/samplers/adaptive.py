@@ -1,0 +1,130 @@
+"""Running chains for as long, and exploring as widely, as their diagnostics demand."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from gpcalib.numerics.errors import ConvergenceError
+from gpcalib.samplers.convergence import diagnose
+from gpcalib.samplers.exploration import MOST_MISSED, Exploration, explore
+from gpcalib.samplers.target import Target
+
+__all__ = ["Converged", "Runner", "SamplerRecord", "converge"]
+
+_MAX_ROUNDS = 12
+_KEPT_ROUNDS = 3  # earlier ones had the poorest proposals, and can hold long spells in one place
+_NUISANCE_R_HAT = 1.05
+_STUCK_R_HAT = 1.5  # after two rounds, chains this far apart will not meet without a better map
+
+
+@dataclass(frozen=True)
+class SamplerRecord:
+    """What ran, and what it measured. A field that does not apply to the sampler is `None`.
+
+    Attributes:
+        sampler: `"chains"`, `"nuts"` or `"quadrature"`.
+        seed: the seed that was used, also where a fresh one was drawn.
+        evaluations: of the density, in all.
+        populations, particles: how many independent populations searched for modes, and the size
+            at which they agreed.
+        missed: the share of the posterior that the average population lacked; at most 0.05.
+        chains, moves: how many Markov chains ran, and what moved them.
+        error: how far two independent quadrature rules differ in a mean or sd, in posterior sds.
+    """
+
+    sampler: str
+    seed: int
+    evaluations: int
+    populations: int | None = None
+    particles: int | None = None
+    missed: float | None = None
+    chains: int | None = None
+    moves: str | None = None
+    error: float | None = None
+
+
+class Runner(Protocol):
+    """Chains that have been started from an exploration."""
+
+    name: str
+    count: int
+
+    @property
+    def moves(self) -> str: ...
+
+    @property
+    def position(self) -> Tensor:
+        """Each chain's unconstrained coordinates."""
+
+    def first_length(self, ess: int) -> int: ...
+
+    def run(self, length: int) -> Tensor:
+        """The target's values, `starts x copies x length x values`."""
+
+    def adapt(self, round_: int, shortfall: float) -> None: ...
+
+    def missed(self) -> float:
+        """The `missed_mass` of the populations, against what the chains have seen."""
+
+
+class Converged(NamedTuple):
+    draws: Tensor  # chains x draws x values
+    ess: Tensor
+    r_hat: Tensor
+    record: SamplerRecord
+    runner: Runner
+
+
+def converge(
+    target: Target,
+    start: Callable[[Exploration], Runner],
+    labels: list[str],
+    main: Tensor,
+    ess: int,
+    seed: int,
+    on_step: Callable[[], object],
+) -> Converged:
+    """Explore and run chains, again with larger populations whenever the chains show the need.
+
+    Args:
+        labels: a name for each of the target's values.
+        main: marks the values that must reach `ess`, and an R-hat of max(1.01, 1 + 16/`ess`).
+    """
+    limit = max(1.01, 1 + 16 / ess)
+    limits = torch.where(main, limit, max(limit, _NUISANCE_R_HAT))
+    exploration = None
+    while True:
+        exploration = explore(target, seed, on_step, exploration)
+        runner = start(exploration)
+        kept: list[Tensor] = []
+        length = runner.first_length(ess)
+        for round_ in range(_MAX_ROUNDS):
+            kept = [*kept, runner.run(length)][-_KEPT_ROUNDS:]
+            # Copies from one start, joined end to end, give Margossian and others' nested R-hat.
+            draws = torch.cat(kept, 2).flatten(1, 2)
+            sizes, r_hat = diagnose(draws)
+            needs = torch.maximum((r_hat - 1) / (limits - 1), main * ess / sizes)
+            worst = int(needs.nan_to_num_(math.inf).argmax())
+            shortfall = float(needs[worst])
+            if shortfall <= 1 or (round_ >= 2 and r_hat.max() > _STUCK_R_HAT):
+                break
+            so_far = sum(part.shape[2] for part in kept)
+            length = math.ceil(so_far * min(max(1.2 * shortfall - 1, 0.4), 1.5))
+            length = min(length, 32 * runner.first_length(ess))
+            runner.adapt(round_, shortfall)
+        else:
+            raise ConvergenceError(
+                f"the chains did not mix: {labels[worst]} has effective sample size "
+                f"{sizes[worst]:.0f} and R-hat {r_hat[worst]:.3f}. The posterior may be a very "
+                "thin curved ridge; hold one of the parameters that trade off fixed, or narrow "
+                "its prior"
+            )
+        if shortfall <= 1 and (missed := runner.missed()) <= MOST_MISSED:
+            found = len(exploration.populations), exploration.particles, missed
+            ran = runner.count, runner.moves
+            record = SamplerRecord(runner.name, seed, target.evaluations, *found, *ran)
+            return Converged(draws, sizes, r_hat, record, runner)

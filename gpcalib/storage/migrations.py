@@ -1,0 +1,16 @@
+"""Bringing the fields of an older file up to the current format."""
+
+from gpcalib.storage.tree import Fields
+
+__all__ = ["migrate"]
+
+# What format 2 added to each kind of object, with the value that keeps format 1's meaning.
+_ADDED_IN_2: dict[str, Fields] = {
+    "wrapped emulator": {"vectorised": True, "fingerprint": None},
+    "model": {"stated": None},
+    "posterior": {"record": None, "offset": None},
+}
+
+
+def migrate(version: int, kind: str, fields: Fields) -> Fields:
+    return fields | _ADDED_IN_2.get(kind, {}) if version < 2 else fields
