@@ -1,42 +1,62 @@
 from . import kernels, problems
 from .calibration.calibrate import calibrate, calibration_program
-from .calibration.discrepancy import Discrepancy
-from .calibration.model import CalibrationModel
 from .calibration.posterior import Posterior
-from .calibration.sampling import ManyChains, sample
-from .diagnostics.checks import check
-from .diagnostics.sensitivity import sensitivity
+from .calibration.prediction import Prediction, Reality
+from .calibration.program import Program
+from .calibration.sampling import Chains, ManyChains, sample
+from .diagnostics.checks import Check, check
+from .diagnostics.sensitivity import Sensitivity, sensitivity
 from .diagnostics.similarity import posterior_similarity, similarity_angle
 from .emulation.base import Emulator
 from .emulation.fit import fit_emulator
-from .emulation.wrappers import as_emulator
+from .emulation.gp.fitted import FittedEmulator
+from .emulation.validation import CrossValidation
+from .emulation.wrappers import WrappedEmulator, as_emulator
+from .model.calibration_model import CalibrationModel
+from .model.discrepancy import Discrepancy
+from .model.term import Entries, Term
 from .numerics.errors import ConvergenceError
-from .planning.acquisition import DesignAcquisition, ResponseSubsetAcquisition
-from .planning.budget import cost_front
+from .planning.acquisitions import DesignAcquisition, ResponseSubsetAcquisition
+from .planning.choose.front import Front, cost_front
+from .planning.choose.ranking import Ranking
+from .planning.choose.robustness import Robustness, ranking_robustness
+from .planning.choose.selection import select_responses
+from .planning.choose.settings import Plan, plan_experiment
 from .planning.criteria import PredictionVariance
-from .planning.design import plan_experiment
-from .planning.fisher import fisher_information
-from .planning.forecast import Forecast, preposterior
-from .planning.ranking import Ranking
-from .planning.robustness import ranking_robustness
-from .planning.selection import select_responses
+from .planning.forecast.preposterior import preposterior
+from .planning.forecast.result import Forecast
+from .planning.screen.fisher import fisher_information
 from .samplers.adaptive import SamplerRecord
 from .storage.files import load, save
 
 __version__: str
 __all__ = [
     "CalibrationModel",
+    "Chains",
+    "Check",
     "ConvergenceError",
+    "CrossValidation",
     "DesignAcquisition",
     "Discrepancy",
     "Emulator",
+    "Entries",
+    "FittedEmulator",
     "Forecast",
+    "Front",
     "ManyChains",
+    "Plan",
     "Posterior",
+    "Prediction",
     "PredictionVariance",
+    "Program",
     "Ranking",
+    "Reality",
     "ResponseSubsetAcquisition",
+    "Robustness",
     "SamplerRecord",
+    "Sensitivity",
+    "Term",
+    "WrappedEmulator",
     "as_emulator",
     "calibrate",
     "calibration_program",

@@ -6,26 +6,19 @@ from functools import cached_property
 from pathlib import Path
 
 import gpcalib as gc
-from gpcalib.calibration.prediction import Prediction
-from gpcalib.calibration.program import Program
-from gpcalib.diagnostics.checks import Check
-from gpcalib.diagnostics.sensitivity import Sensitivity
-from gpcalib.emulation.fitted import FittedEmulator
-from gpcalib.emulation.validation import CrossValidation
-from gpcalib.planning.budget import Front
-from gpcalib.planning.design import Plan
-from gpcalib.planning.robustness import Robustness
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 
 # Results that users read but never construct.
 RESULTS = (
-    gc.Emulator, FittedEmulator, CrossValidation, gc.Posterior, Prediction, Program, gc.Forecast,
-    gc.Ranking, Front, Plan, Robustness, Check, Sensitivity, gc.problems.SuiteProblem,
+    gc.Emulator, gc.FittedEmulator, gc.WrappedEmulator, gc.CrossValidation, gc.Entries,
+    gc.Posterior, gc.Prediction, gc.Reality, gc.Program, gc.Chains, gc.Forecast, gc.Ranking,
+    gc.Front, gc.Plan, gc.Robustness, gc.Check, gc.Sensitivity, gc.problems.SuiteProblem,
     gc.SamplerRecord,
 )  # fmt: skip
 SECTIONS = {
     "emulation": "Emulators",
+    "model": "The model",
     "calibration": "Calibration",
     "planning": "Planning",
     "diagnostics": "Diagnostics",
@@ -37,10 +30,10 @@ SECTIONS = {
 }
 # Members that only the package itself calls.
 INTERNAL = """
-    arguments chunk cost custom_fit dependent discrepancy_correlation draw feasible forward
-    likelihood likeness locate_parameters mean moments position predictor priors refit scaled
-    setup split survey unknowns work check_unchanged exact resolved spread_points steps by_name
-    
+    by_name check_unchanged constrained cost custom_fit dependent draw evaluate exact feasible
+    forward involved labels likelihood links locate_parameters log_prob moments predictor
+    private_copy resembles resolved scalars scaled screen setup split spread_points
+    standardised_covariance standardised_mean steps surrogate survey unknowns white work
 """.split()  # noqa: SIM905
 
 
@@ -70,6 +63,7 @@ def entry(item):
         is_property = isinstance(member, property | cached_property)
         member = getattr(member, "__func__", member)
         public = not name.startswith("_") and name not in INTERNAL
+        public &= (item, name) not in ((gc.Emulator, "mean"), (gc.CalibrationModel, "log_evidence"))
         if public and (is_property or inspect.isfunction(member)) and member.__doc__:
             lines.append(
                 f"**`.{name}{'' if is_property else signature(member)}`** {markdown(member)}"

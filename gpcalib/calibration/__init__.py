@@ -1,1 +1,1 @@
-"""The calibration model, its one likelihood, the Pyro program, samplers and prediction."""
+"""After the experiment: the Pyro program, the methods, the posterior and its predictions."""

@@ -4,16 +4,16 @@ from typing import Any
 
 import torch
 
-from gpcalib.calibration.grid import quadrature
-from gpcalib.calibration.measurements import read_measurements
-from gpcalib.calibration.model import CalibrationModel
 from gpcalib.calibration.posterior import Estimates, Posterior
-from gpcalib.calibration.priors import Values
 from gpcalib.calibration.program import Program
+from gpcalib.calibration.quadrature import quadrature
 from gpcalib.calibration.sampling import sample
 from gpcalib.data.names import check_choice, check_count
 from gpcalib.data.tables import TableLike
-from gpcalib.numerics.gaussian import covariance_of
+from gpcalib.model.calibration_model import CalibrationModel
+from gpcalib.model.measurements import KnownNoise, read_measurements
+from gpcalib.model.priors import Values
+from gpcalib.numerics.linalg import covariance_of
 from gpcalib.numerics.random import resolve_seed, substream
 
 __all__ = ["calibrate", "calibration_program"]
@@ -26,11 +26,12 @@ def calibration_program(
     y: TableLike,
     *,
     method: str = "bayes",
-    noise_sd: Any = None,
+    noise_sd: KnownNoise = None,
 ) -> Program:
     """The Pyro model that `calibrate` samples, with the same arguments.
 
-    Call it inside your own model to extend it, then use `sample` or any of Pyro's algorithms.
+    Use it with `sample` or any of Pyro's algorithms, alone or inside your own model. To extend the
+    model and still get a `Posterior`, write a `Term`.
     """
     if not isinstance(model, CalibrationModel):
         raise TypeError(f"model must be a CalibrationModel, not {type(model).__name__}")
@@ -45,7 +46,7 @@ def calibrate(
     y: TableLike,
     *,
     method: str = "bayes",
-    noise_sd: Any = None,
+    noise_sd: KnownNoise = None,
     sampler: str = "chains",
     ess: int = 1600,
     seed: int | None = 0,
@@ -77,8 +78,8 @@ def calibrate(
         unmeasured = torch.full_like(mean, torch.nan)  # there are no chains to compare
         estimates = Estimates(mean, covariance, torch.full_like(mean, size), unmeasured)
     else:
-        likeness = None if program.sampled else program.likeness
-        options: dict[str, Any] = {"likeness": likeness, "chunk": max(program.chunk, 256)}
+        surrogate = None if program.sampled else program.surrogate
+        options: dict[str, Any] = {"likeness": surrogate, "chunk": max(program.chunk, 256)}
         draws, sizes, r_hat, record = sample(
             program, sampler=sampler, ess=ess, seed=seed, progress=progress, **options
         )

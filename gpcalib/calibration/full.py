@@ -11,12 +11,12 @@ import torch
 from pyro.distributions import Chi2, Normal, Uniform
 from torch import Tensor
 
-from gpcalib.calibration.priors import Belief, Prior, Values
 from gpcalib.emulation.base import Emulator
-from gpcalib.emulation.fitted import FittedEmulator
-from gpcalib.emulation.process import Process, loss_and_gradient
-from gpcalib.emulation.search import Search
-from gpcalib.numerics.gaussian import cholesky, inverse_root
+from gpcalib.emulation.gp.fitted import FittedEmulator
+from gpcalib.emulation.gp.process import Process, loss_and_gradient
+from gpcalib.emulation.gp.search import Search
+from gpcalib.model.priors import Belief, Prior, Values
+from gpcalib.numerics.linalg import cholesky, inverse_root
 
 __all__ = ["SampledEmulator"]
 
@@ -90,5 +90,6 @@ class SampledEmulator:
             bartlett[..., *torch.tril_indices(k, k, -1)] = below
             root = root @ inverse_root(bartlett).mT
             fits[number] = fit._replace(process=process, sigma=root @ root.mT)
-        base = self.emulator
-        return FittedEmulator(base.labels, base.runs, base.recipe, fits), log_weight
+        emulator = self.emulator.own_copy()
+        emulator.fits = fits
+        return emulator, log_weight

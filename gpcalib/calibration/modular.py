@@ -5,16 +5,36 @@ import math
 import torch
 from torch import Tensor
 
-from gpcalib.calibration.likelihood import Errors, Likelihood
-from gpcalib.calibration.measurements import Measurements
-from gpcalib.calibration.priors import Values
-from gpcalib.numerics.batching import chunk_size
+from gpcalib.model import cost
+from gpcalib.model.likelihood import Likelihood
+from gpcalib.model.measurements import Measurements
+from gpcalib.model.priors import Values
+from gpcalib.numerics.batching import chunk_size, in_chunks, sum_of_chunks
+from gpcalib.numerics.gaussian import Gaussian
 from gpcalib.numerics.optimise import minimise
 
-__all__ = ["Module2"]
+__all__ = ["Module2", "average_emulator"]
 
 _PRIOR_NODES = 1024
 _MAX_RESPONSES = 30
+_TOLERANCE = 2e-3  # nats
+# The start, least and most of each log sd, correlation, log ω and log noise sd.
+_SEARCH = (math.log(0.1), -9, 2.5), (0, -4, 4), (math.log(2), -4, 6), (0, -9, 1)
+_RESTARTS = (0, -2, 2)  # shifts of the log sds and of log ω
+
+
+def average_emulator(likelihood: Likelihood, theta: Tensor) -> Gaussian:
+    """The emulator's mean and covariance at the entries, each averaged over some rows of θ."""
+    layout = likelihood.layout
+
+    def sums(piece: Tensor) -> Tensor:
+        moments = likelihood.emulate(piece)
+        mean = layout.read(moments.mean).nan_to_num().unsqueeze(-1)
+        covariance = layout.masked_matrix(moments.covariance(layout.cells, layout.cells))
+        return torch.cat([mean.sum(0), covariance.expand(*mean.shape[:-1], -1).sum(0)], -1)
+
+    both = sum_of_chunks(sums, cost.chunk(likelihood), theta) / len(theta)
+    return Gaussian(both[..., 0], both[..., 1:].contiguous())
 
 
 class Module2:
@@ -25,89 +45,79 @@ class Module2:
     """
 
     def __init__(self, likelihood: Likelihood) -> None:
-        self.likelihood, model = likelihood, likelihood.model
-        k = len(likelihood.responses)
+        self.likelihood, model, grid = likelihood, likelihood.model, likelihood.grid
+        k, smooth = len(likelihood.responses), model.separable is not None
         if k > _MAX_RESPONSES:
             raise ValueError(f"method='modular' takes at most {_MAX_RESPONSES} responses, not {k}")
-        self.averaged = likelihood.averaged(model.prior_samples[:_PRIOR_NODES])
-
-        smooth = model.discrepancy is not None
-        inputs = len(model.emulator.input_space)
-        self.sizes = [k * smooth, k * (k - 1) // 2 * smooth, inputs * smooth, k]
+        if model.terms:
+            raise ValueError("the modular method is the paper's own, and takes no further terms")
+        self.averaged = average_emulator(likelihood, model.prior_samples[:_PRIOR_NODES])
+        self.sizes = [k * smooth, k * (k - 1) // 2 * smooth, grid.x.shape[-1] * smooth, k]
         self.below = torch.tril_indices(k, k, -1, device=model.device)
-        table = [(math.log(0.1), -9, 2.5), (0, -4, 4), (math.log(2), -4, 6), (0, -9, 1)]
-        rows = likelihood.scale.new_tensor(table).repeat_interleave(
-            self.below.new_tensor(self.sizes), 0
-        )
+        rows = grid.x.new_tensor(_SEARCH).repeat_interleave(self.below.new_tensor(self.sizes), 0)
         self.start, self.lower, self.upper = rows.mT.clone()
-        self.start[-k:] = (
-            model.priors["noise_sd"].typical[likelihood.index] / likelihood.scale
-        ).log()
-        if smooth:
+        self.start[-k:] = (model.noise.sd.typical[grid.responses] / grid.scale).log()
+        if model.separable is not None:
             # A response that is only predicted has no gradient, and keeps its stated sd.
-            stated = model.priors["discrepancy_sd"].typical[likelihood.index] / likelihood.scale
+            stated = model.separable.sd.typical[grid.responses] / grid.scale
             unmeasured = torch.bincount(likelihood.local, minlength=k) == 0
             for ends in (self.start, self.lower, self.upper):
                 ends[:k][unmeasured] = stated[unmeasured].clamp_min(1e-9).log()
         self.lower[-k:] = torch.minimum(self.lower[-k:], self.start[-k:])
         self.upper[-k:] = torch.maximum(self.upper[-k:], self.start[-k:] + 2)
 
-    def _root(self, raw: Tensor) -> Tensor:
-        """A root of the correlation matrix; for two responses the correlation is tanh(raw)."""
-        root = torch.eye(self.sizes[0]).to(raw).repeat(len(raw), 1, 1)
-        root[:, self.below[0], self.below[1]] = raw.sinh()
-        return root * root.square().sum(-1, keepdim=True).rsqrt()
-
-    def errors(self, raw: Tensor) -> Errors:
-        """From `problems x hyperparameters`."""
+    def values(self, raw: Tensor, *, whole: bool = False) -> Values:
+        """The sites at `problems x hyperparameters`; if `whole`, for all the responses."""
+        model, grid = self.likelihood.model, self.likelihood.grid
         log_sd, angle, log_roughness, log_noise = raw.split(self.sizes, -1)
-        if not self.sizes[0]:
-            return Errors((2 * log_noise).exp())
-        root = self._root(angle) * log_sd.exp().unsqueeze(-1)
-        return Errors((2 * log_noise).exp(), root @ root.mT, (2 * log_roughness.exp()).rsqrt())
+        values = model.noise.values_of(log_noise.exp(), grid)
+        if model.separable is None:
+            return values
+        # For two responses the correlation is tanh(angle).
+        root = (
+            torch.eye(len(model.responses) if whole else self.sizes[0])
+            .to(raw)
+            .repeat(len(raw), 1, 1)
+        )
+        root[:, *(grid.responses[self.below] if whole else self.below)] = angle.sinh()
+        root = root * root.square().sum(-1, keepdim=True).rsqrt()
+        lengthscale = (2 * log_roughness.exp()).rsqrt()
+        return values | model.separable.values_of(log_sd.exp(), root, lengthscale, grid)
 
     def fit(self, data: Measurements) -> Tensor:
         """The estimates for a batch of data sets, each from the central start."""
+
+        def some(rows: Tensor) -> Tensor:
+            return self._descend(data.rows(rows), self.start.repeat(len(rows), 1))[0]
+
         size = 8 * chunk_size(len(self.start) ** 2, self.start.device)
-        found = [
-            self._descend(
-                Measurements(data.design, means, squares), self.start.repeat(len(means), 1)
-            )[0]
-            for means, squares in zip(data.means.split(size), data.squares.split(size), strict=True)
-        ]
-        return torch.cat(found)
+        return in_chunks(some, size, torch.arange(len(data.means)))
 
     def _descend(self, data: Measurements, start: Tensor) -> tuple[Tensor, Tensor]:
+        likelihood, size = self.likelihood, cost.chunk(self.likelihood)
+
+        @torch.enable_grad()
+        def loss_and_gradient(raw: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+            values = self.values(raw := raw.detach().requires_grad_())
+            covariance = self.averaged.covariance + likelihood.errors(
+                values, None, likelihood.layout
+            )
+            loss = -likelihood.score(
+                data.rows(rows), values, Gaussian(self.averaged.mean, covariance)
+            )
+            return loss.detach(), torch.autograd.grad(loss.sum(), raw)[0]
+
         def objective(raw: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-            own = data._replace(means=data.means[rows], squares=data.squares[rows])
-            with torch.enable_grad():
-                raw = raw.detach().requires_grad_()
-                loss = -self.likelihood.score(own, self.averaged, self.errors(raw))
-                return loss.detach(), torch.autograd.grad(loss.sum(), raw)[0]
+            return in_chunks(loss_and_gradient, size, raw, rows)
 
-        size = self.likelihood.chunk()
-
-        def in_chunks(raw: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-            losses, gradients = zip(*map(objective, raw.split(size), rows.split(size)), strict=True)
-            return torch.cat(losses), torch.cat(gradients)
-
-        return minimise(in_chunks, start, self.lower, self.upper, tolerance=2e-3)[:2]
+        return minimise(objective, start, self.lower, self.upper, tolerance=_TOLERANCE)[:2]
 
     def estimate(self, data: Measurements) -> Values:
         """One data set's best of nine starts, in the user's units. Unmeasured ones are typical."""
-        shifts = self.start.new_tensor([[a, 0, b, 0] for a in (0, -2, 2) for b in (0, -2, 2)])
+        shifts = self.start.new_tensor([[a, 0, b, 0] for a in _RESTARTS for b in _RESTARTS])
         starts = self.start + shifts.repeat_interleave(self.below.new_tensor(self.sizes), -1)
-        copies = data._replace(means=data.means.expand(9, -1), squares=data.squares.expand(9, -1))
-        found, loss = self._descend(copies, starts)
-        raw = found[loss.argmin(), None]
-        model, index, scale = self.likelihood.model, self.likelihood.index, self.likelihood.scale
-        errors = self.errors(raw)
-        values = {name: p.typical.clone() for name, p in model.priors.items() if name != "theta"}
-        values["noise_sd"][index] = errors.noise[0].sqrt() * scale
-        if errors.sigma is not None and errors.lengthscale is not None:
-            values["discrepancy_sd"][index] = errors.sigma[0].diagonal().sqrt() * scale
-            values["discrepancy_lengthscale"] = errors.lengthscale[0]
-            root = torch.eye(len(model.responses)).to(raw)
-            root[index[:, None], index] = self._root(raw.split(self.sizes, -1)[1])[0]
-            values["discrepancy_correlation"] = root.flatten()
-        return values
+        means, squares = (t.expand(len(starts), -1) for t in (data.means, data.squares))
+        found, loss = self._descend(data._replace(means=means, squares=squares), starts)
+        return {
+            name: v[0] for name, v in self.values(found[loss.argmin(), None], whole=True).items()
+        }

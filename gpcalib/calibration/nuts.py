@@ -7,7 +7,7 @@ from pyro.infer import MCMC, NUTS
 from torch import Tensor
 
 from gpcalib.numerics.errors import ConvergenceError
-from gpcalib.numerics.gaussian import cholesky, covariance_of, whiten
+from gpcalib.numerics.linalg import cholesky, covariance_of, whiten
 from gpcalib.numerics.parallel import LIBRARY_LOCK
 from gpcalib.numerics.random import seeded, substream
 from gpcalib.samplers.exploration import MOST_MISSED, Exploration, missed_mass

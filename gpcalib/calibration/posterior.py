@@ -1,22 +1,24 @@
 """The result of a calibration."""
 
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
 from gpcalib import plots
-from gpcalib.calibration.conditional import QUANTITIES
-from gpcalib.calibration.measurements import Measurements, reduce_measurements
-from gpcalib.calibration.model import CalibrationModel
+from gpcalib.calibration.export import to_arviz
 from gpcalib.calibration.prediction import Prediction, Predictor, Reality
-from gpcalib.calibration.priors import Values
 from gpcalib.data.display import Tabular
-from gpcalib.data.names import check_choice, check_count, listing
+from gpcalib.data.names import Names, check_choice, check_count, listing
 from gpcalib.data.tables import TableLike
+from gpcalib.model.calibration_model import CalibrationModel
+from gpcalib.model.conditional import QUANTITIES
+from gpcalib.model.measurements import Measurements, Readings, Tables
+from gpcalib.model.priors import Values
+from gpcalib.plots.types import Panels
 from gpcalib.samplers.adaptive import SamplerRecord
 
 __all__ = ["Estimates", "Posterior"]
@@ -44,7 +46,7 @@ class Posterior(Tabular):
     def __init__(
         self,
         model: CalibrationModel,
-        tables: tuple[Tensor, Tensor, Tensor],
+        tables: Tables,
         method: str,
         draws: Values,
         estimates: Estimates,
@@ -57,8 +59,12 @@ class Posterior(Tabular):
         self.samples, self.sd = draws["theta"].flatten(0, 1), self.covariance.diagonal().sqrt()
 
     @cached_property
+    def _readings(self) -> Readings:
+        return Readings(self.model, self.tables, self.offset)
+
+    @property
     def data(self) -> Measurements:
-        return reduce_measurements(self.model.emulator, *self.tables, self.offset)
+        return self._readings.data
 
     @property
     def contraction(self) -> Tensor:
@@ -128,54 +134,31 @@ class Posterior(Tabular):
         """The real system as a BoTorch `Model` over x, for optimising it."""
         return Reality(self.predictor(draws))
 
-    def to_arviz(self) -> Any:
+    def to_arviz(self, *, predictive: bool = True) -> Any:
         """ArviZ's `InferenceData` (0.x) or `DataTree` (1.x) of θ and the uncertain sites.
 
         Where a parameter has the name of a site or dimension, that gets an underscore added. ArviZ
         reserves `chain` and `draw`, so there the parameter does.
+
+        Args:
+            predictive: add the `measurements`, simulated ones, and each one's log density given
+                the others, for `plot_ppc` and `loo`. It takes two evaluations for each draw.
         """
-        import arviz
+        every = {name: value.flatten(0, 1) for name, value in self.draws.items()}
+        predictor = Predictor(self.model, self.data, every, self.method)
+        return to_arviz(self.draws, predictor, self._readings if predictive else None)
 
-        taken = {"chain", "draw"}
-
-        def unused(name: str, besides: Sequence[str] = self.model.parameters) -> str:
-            while name in taken or name in besides:
-                name += "_"
-            taken.add(name)
-            return name
-
-        names = [
-            unused(name) if name in ("chain", "draw") else name for name in self.model.parameters
-        ]
-        sites = dict(zip(names, self.draws["theta"].unbind(-1), strict=True))
-        response, input_ = unused("response"), unused("input")
-        along = {
-            "discrepancy_sd": response,
-            "noise_sd": response,
-            "discrepancy_lengthscale": input_,
-        }
-        dims = {}
-        for site, value in self.draws.items():
-            if site != "theta" and (value != value[0, 0]).any():
-                sites[name := unused(site)] = value
-                dims[name] = [along.get(site) or unused(f"{site}_entry")]
-        arrays = {name: value.cpu().numpy().copy() for name, value in sites.items()}
-        inputs = self.model.emulator.input_space.names
-        coords = {response: list(self.model.responses), input_: list(inputs)}
-        labels = {"dims": dims, "coords": coords}
-        if arviz.__version__.startswith("0."):
-            return arviz.from_dict(posterior=arrays, **labels)
-        return arviz.from_dict({"posterior": arrays}, **labels)
-
-    def plot(self, axes: Any = None, *, parameters: Any = None) -> Any:
+    def plot(self, axes: "Panels | None" = None, *, parameters: Names | None = None) -> np.ndarray:
         """Each parameter's posterior against its prior."""
         return plots.marginals(*self._for_plot(parameters), axes)
 
-    def plot_pairs(self, axes: Any = None, *, parameters: Any = None) -> Any:
+    def plot_pairs(
+        self, axes: "Panels | None" = None, *, parameters: Names | None = None
+    ) -> np.ndarray:
         """Every pair of parameters against the prior, with the marginals on the diagonal."""
         return plots.pairs(*self._for_plot(parameters), axes)
 
-    def _for_plot(self, parameters: Any) -> tuple[Any, Any, list[str]]:
+    def _for_plot(self, parameters: Names | None) -> tuple[Any, Any, list[str]]:
         names = self.model.parameters
         shown = self.model.locate_parameters(parameters)
         posterior, prior = (

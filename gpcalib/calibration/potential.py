@@ -15,8 +15,8 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import biject_to
 
-from gpcalib.calibration.coordinates import draw_from
-from gpcalib.calibration.priors import Prior, Unknowns
+from gpcalib.model.coordinates import draw_from
+from gpcalib.model.priors import Prior, Unknowns
 from gpcalib.numerics.batching import in_chunks
 from gpcalib.numerics.parallel import LIBRARY_LOCK
 from gpcalib.numerics.random import seeded, sobol_normal, substream

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,18 +9,24 @@ import torch
 from torch import Tensor
 
 from gpcalib import plots
-from gpcalib.calibration.conditional import Targets
 from gpcalib.calibration.full import SampledEmulator
-from gpcalib.calibration.measurements import Measurements
-from gpcalib.calibration.model import CalibrationModel
-from gpcalib.calibration.priors import Values
 from gpcalib.data.display import Tabular
 from gpcalib.data.names import locate
 from gpcalib.emulation.gaussian_model import GaussianModel
+from gpcalib.model import cost
+from gpcalib.model.calibration_model import CalibrationModel
+from gpcalib.model.conditional import Targets
+from gpcalib.model.measurements import Measurements
+from gpcalib.model.priors import Values
+from gpcalib.model.term import Grid
+from gpcalib.numerics.batching import in_chunks
+from gpcalib.numerics.gaussian import Gaussian
+from gpcalib.plots.types import Panels
 
 __all__ = ["Prediction", "Predictor", "Reality"]
 
-_POINTS_AT_ONCE = 32
+_POINTS_AT_ONCE, _TARGETS_AT_ONCE = 32, 1024  # the emulator's covariance is quadratic in them
+_BISECTIONS = 14
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -51,7 +56,7 @@ class Prediction(Tabular):
         columns = ("mean", "sd", "lower", "upper")
         return pd.DataFrame({c: getattr(self, c).mT.flatten().tolist() for c in columns}, index)
 
-    def plot(self, axes: Any = None, *, along: str | None = None) -> Any:
+    def plot(self, axes: "Panels | None" = None, *, along: str | None = None) -> np.ndarray:
         """Bands against the measurements, one axes for each response.
 
         The horizontal axis is the input `along`, by default the one with the most distinct values.
@@ -84,43 +89,43 @@ class Predictor:
 
     def components(
         self, x: Tensor, responses: Sequence[int], quantity: str, size: int = 1
-    ) -> tuple[Tensor, Tensor]:
-        """Standardised means `draws x groups x size` and their covariances, as in `Targets`."""
-        unit = self.model.emulator.input_space.to_unit(x)
-        design = self.data.design
+    ) -> Gaussian:
+        """Standardised, with a mean `draws x blocks x size` as in `Targets`."""
+        unit, design = self.model.emulator.input_space.to_unit(x), self.data.design
         targets = Targets(
             self.model, design, unit, responses, quantity, size=size, coupled=self.coupled
         )
         likelihood = targets.likelihood
-        y = likelihood.layout.arrange(self.data.means)
-        held = (y.numel() + size) * len(x) * len(responses) + (len(x) + len(design.x)) ** 2
-        step = likelihood.chunk(held + (self.sampled.cost if self.sampled else 0))
-        means, covariances = [], []
-        for start in range(0, len(self.draws["theta"]), step):
-            values = {name: value[start : start + step] for name, value in self.draws.items()}
+
+        def given(values: Values) -> tuple[Tensor, Tensor]:
             emulator = self.sampled.at(values)[0] if self.sampled else None
-            moments = likelihood.moments(values["theta"], emulator)
-            errors = likelihood.errors(values)
-            mean, covariance = targets.predict(moments, errors, y)
-            means.append(mean)
-            covariances.append(covariance)
-        mean = torch.cat(means)
+            found = targets.given(
+                values, likelihood.emulate(values["theta"], emulator), self.data.means
+            )
+            return found.mean, found.covariance.expand(*found.mean.shape, -1)
+
+        held = (likelihood.layout.entries.numel() + size) * len(x) * len(responses)
+        held += (len(x) + len(design.x)) ** 2 + (self.sampled.cost if self.sampled else 0)
+        mean, covariance = in_chunks(given, cost.chunk(likelihood, held), self.draws)
         if self.data.offset is not None and quantity != "simulator":
-            mean = mean + self.data.offset[likelihood.index][targets.cells.response]
-        return mean, torch.cat(covariances)
+            mean = mean + self.data.offset[likelihood.grid.responses][targets.cells.response]
+        return Gaussian(mean, covariance)
 
     @torch.no_grad()
     def marginals(self, x: Tensor, quantity: str, level: float) -> list[Tensor]:
         """The mean, sd, and ends of the central interval, each `n x m` in the user's units."""
-        emulator, pieces = self.model.emulator, []
-        for points in x.split(max(1, min(_POINTS_AT_ONCE, 1024 // emulator.num_outputs))):
-            means, variances = self.components(points, range(emulator.num_outputs), quantity)
-            means, variances = means.flatten(1), variances.flatten(1).clamp_min(1e-300)
+        outputs, levels = self.model.emulator.outputs, x.new_tensor([1 - level, 1 + level]) / 2
+
+        def summarise(points: Tensor) -> Tensor:
+            each = self.components(points, range(len(outputs.names)), quantity)
+            means, variances = each.mean.flatten(1), each.variance.flatten(1).clamp_min(1e-300)
             sd = (variances.mean(0) + means.var(0, correction=0)).sqrt()
-            ends = _quantiles(means, variances.sqrt(), means.new_tensor([1 - level, 1 + level]) / 2)
-            pieces.append(torch.stack([means.mean(0), sd, *ends]))
-        mean, sd, lower, upper = torch.cat(pieces, -1).view(4, len(x), -1) * emulator.scale
-        centre = emulator.centre * (quantity != "discrepancy")
+            ends = _quantiles(means, variances.sqrt(), levels)
+            return torch.stack([means.mean(0), sd, *ends], -1).view(len(points), -1, 4)
+
+        size = max(1, min(_POINTS_AT_ONCE, _TARGETS_AT_ONCE // len(outputs.names)))
+        mean, sd, lower, upper = in_chunks(summarise, size, x).movedim(-1, 0) * outputs.scale
+        centre = outputs.centre * (quantity != "discrepancy")
         return [centre + mean, sd, centre + lower, centre + upper]
 
 
@@ -128,7 +133,7 @@ def _quantiles(means: Tensor, sds: Tensor, levels: Tensor) -> Tensor:
     """Of equal mixtures of Gaussians along the first dimension, by bisection."""
     own = means + torch.special.ndtri(levels)[:, None, None] * sds
     low, high = own.amin(1), own.amax(1)
-    for _ in range(14):
+    for _ in range(_BISECTIONS):
         middle = (low + high) / 2
         below = torch.special.ndtr((middle[:, None] - means) / sds).mean(1) < levels[:, None]
         low, high = torch.where(below, middle, low), torch.where(below, high, middle)
@@ -141,24 +146,33 @@ class Reality(GaussianModel):
     def __init__(self, predictor: Predictor) -> None:
         super().__init__()
         self.predictor, emulator = predictor, predictor.model.emulator
-        self.responses, self.bounds = emulator.responses, emulator.input_space.bounds
-        self.centre, self.scale = emulator.centre, emulator.scale
+        self.outputs, self.bounds = emulator.outputs, emulator.input_space.bounds
 
     def _move(self, device: torch.device) -> None:
         raise ValueError("a posterior cannot move; save it, and load it with device=")
 
     def noise_variance(self) -> Tensor:
-        return self.predictor.draws["noise_sd"].square().mean(0)
+        model, every = (
+            self.predictor.model,
+            torch.arange(self.num_outputs, device=self.scale.device),
+        )
+        variance = model.noise.variance(
+            self.predictor.draws, Grid(model.emulator, self.bounds, every)
+        )
+        return variance.mean(0) * self.scale.square()
 
     def joint(self, X: Tensor, responses: Sequence[int]) -> tuple[Tensor, Tensor]:
         q, wanted = X.shape[-2], list(responses)
-        size, means, covariances = q * len(wanted), [], []
-        flat = X.reshape(X.shape[:-1].numel(), X.shape[-1])
-        for points in flat.split(q * max(1, _POINTS_AT_ONCE // q)):
-            each, within = self.predictor.components(points, wanted, "reality", size)
-            centred = (each - each.mean(0)).movedim(0, -1)
-            means.append(each.mean(0))
-            covariances.append(within.mean(0) + centred @ centred.mT / len(each))
-        centre, scale = self.centre[wanted].repeat(q), self.scale[wanted].repeat(q)
-        mean = (centre + scale * torch.cat(means)).view(*X.shape[:-2], size)
-        return mean, (torch.cat(covariances) * scale[:, None] * scale).view(*mean.shape, size)
+        outputs, size = self.outputs.select(wanted * q), q * len(wanted)
+
+        def mixed(batches: Tensor) -> tuple[Tensor, Tensor]:
+            each = self.predictor.components(batches.flatten(0, 1), wanted, "reality", size)
+            centred = (each.mean - each.mean.mean(0)).movedim(0, -1)
+            return each.mean.mean(0), each.covariance.mean(0) + centred @ centred.mT / len(
+                each.mean
+            )
+
+        flat = X.reshape(X.shape[:-2].numel(), q, X.shape[-1])
+        mean, covariance = in_chunks(mixed, max(1, _POINTS_AT_ONCE // q), flat)
+        mean = outputs.from_unit(mean).view(*X.shape[:-2], size)
+        return mean, outputs.covariance_from_unit(covariance).view(*mean.shape, size)

@@ -1,94 +1,136 @@
 """The posterior as a Pyro program."""
 
 import math
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
+import numpy as np
 import pyro
+import torch
+from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 
 from gpcalib.calibration.full import SampledEmulator
-from gpcalib.calibration.likelihood import Likelihood
-from gpcalib.calibration.measurements import Measurements, reduce_measurements, unknown_offset
-from gpcalib.calibration.model import CalibrationModel
-from gpcalib.calibration.modular import Module2
-from gpcalib.calibration.priors import Prior, Unknowns, Values
+from gpcalib.calibration.modular import Module2, average_emulator
+from gpcalib.calibration.predictive import draw_readings
 from gpcalib.data.names import check_choice
+from gpcalib.model import cost
+from gpcalib.model.calibration_model import CalibrationModel
+from gpcalib.model.design import check_side
+from gpcalib.model.likelihood import Likelihood
+from gpcalib.model.measurements import Measurements, Readings, Tables, unknown_offset
+from gpcalib.model.priors import Prior, Unknowns, Values
 from gpcalib.numerics.batching import in_chunks
+from gpcalib.numerics.gaussian import Gaussian
 
 __all__ = ["Program"]
+
+_HELD_PER_ENTRY = 4  # numbers, where the likelihood needs no matrix
 
 
 class Program:
     """A Pyro model with no arguments, which returns its unknowns by site name.
 
     The sites are vectors in the user's units, and exist only where something is uncertain:
-    `theta` (r), `discrepancy_sd` (m), `discrepancy_lengthscale` (d), `discrepancy_correlation` and
-    `noise_sd` (m). The likelihood is the factor `measurements`. Sites may carry a leading batch.
+    `theta` (r), `discrepancy_sd` (m), `discrepancy_lengthscale` (d), `discrepancy_correlation`,
+    `noise_sd` (m), and those of any terms (1). They may carry a leading batch. The observed site
+    `measurements` holds every measured value, row by row; `poutine.uncondition` simulates it.
     """
 
-    def __init__(
-        self, model: CalibrationModel, tables: tuple[Tensor, Tensor, Tensor], method: str
-    ) -> None:
+    def __init__(self, model: CalibrationModel, tables: Tables, method: str) -> None:
         check_choice(method, ("bayes", "modular", "full"), "method")
         model.emulator.check_unchanged()
         self.model, self.tables, self.method = model, tables, method
-        self.data: Measurements = reduce_measurements(
-            model.emulator, *tables, unknown_offset(model, tables[1])
-        )
-        design = self.data.design
-        self.likelihood = Likelihood(model, design, coupled=method == "modular")
-        self.likelihood.check_size()
+        self.readings = Readings(model, tables, unknown_offset(model, tables[1]))
+        self.data, design = self.readings.data, self.readings.design
+        self.likelihood = likelihood = Likelihood(model, design, coupled=method == "modular")
+        check_side(likelihood.layout.entries.shape[-1])
         priors = model.unknowns(design.responses, design.noisy).priors
         if method == "modular":
-            estimates = Module2(self.likelihood).estimate(self.data)
+            estimates = Module2(likelihood).estimate(self.data)
             priors |= {name: Prior(v.tolist(), model.device) for name, v in estimates.items()}
-        self.sampled = (
-            SampledEmulator(model.emulator, design.responses) if method == "full" else None
+        self.sampled = None
+        extra = (
+            _HELD_PER_ENTRY * len(design.response) - likelihood.layout.values if model.white else 0
         )
-        self.unknowns = Unknowns(priors | (self.sampled.priors if self.sampled else {}))
-
-    @property
-    def chunk(self) -> int:
-        """How large a batch to evaluate at once."""
-        likelihood = self.likelihood
-        unbuilt = likelihood.layout.values - 4 * len(likelihood.local) if likelihood.diagonal else 0
-        return likelihood.chunk(self.sampled.cost if self.sampled else -unbuilt)
-
-    def log_likelihood(self, values: Values) -> Tensor:
-        """In chunks, so that no caller's batch can exhaust the memory."""
-        shapes = {value.shape[:-1] for value in values.values() if value.dim() > 1}
-        if len(shapes) != 1 or (batch := shapes.pop()).numel() <= self.chunk:
-            return self._log_likelihood(values)
-        rows = {name: v.flatten(0, -2) if v.dim() > 1 else v for name, v in values.items()}
-        return in_chunks(self._log_likelihood, self.chunk, rows).view(batch)
-
-    def _log_likelihood(self, values: Values) -> Tensor:
-        if self.sampled is None:
-            return self.likelihood.log_prob(self.data, values)
-        emulator, log_weight = self.sampled.at(values)
-        return self.likelihood.log_prob(self.data, values, emulator) + log_weight
+        if method == "full":
+            self.sampled = SampledEmulator(model.emulator, design.responses)
+            priors, extra = priors | self.sampled.priors, self.sampled.cost
+        self.unknowns, self.chunk = Unknowns(priors), cost.chunk(likelihood, extra)
 
     def __call__(self) -> Values:
-        return self._run(self.log_likelihood)
+        values = self._sample_unknowns()
+        pyro.sample("measurements", _Observations(self, values), obs=self.readings.values)
+        return values
 
-    def likeness(self, draws: Values) -> Callable[[], Values]:
-        """The program with the emulator's covariance, its dearest part, held at its average."""
+    def log_likelihood(self, values: Values) -> Tensor:
+        """Of the measurements and the terms' evidence, up to a constant."""
+        evidence = self.model.log_evidence(values)
+        total = self.log_prob(self.data, values)
+        return total if evidence is None else total + evidence
+
+    def log_prob(self, data: Measurements, values: Values) -> Tensor:
+        """In chunks, so that no caller's batch can exhaust the memory."""
+
+        def each(values: Values) -> Tensor:
+            if self.sampled is None:
+                return self.likelihood.log_prob(data, values)
+            emulator, log_weight = self.sampled.at(values)
+            total = self.likelihood.log_prob(data, values, emulator) + log_weight
+            return total.nan_to_num(-math.inf, -math.inf, -math.inf)
+
+        shapes = {value.shape[:-1] for value in values.values() if value.dim() > 1}
+        if len(shapes) != 1 or data.means.dim() > 1 or math.prod(*shapes) <= self.chunk:
+            return each(values)
+        rows = {name: v.flatten(0, -2) if v.dim() > 1 else v for name, v in values.items()}
+        return in_chunks(each, self.chunk, rows).view(*shapes)
+
+    def surrogate(self, draws: Values) -> Callable[[], None]:
+        """The program with the emulator's covariance, its costliest part, held at its average."""
         likelihood, layout = self.likelihood, self.likelihood.layout
-        average = likelihood.averaged(draws["theta"])[1]
+        average = average_emulator(likelihood, draws["theta"]).covariance
 
-        def log_likelihood(values: Values) -> Tensor:
-            mean = layout.masked(layout.cells.read(likelihood.mean(values["theta"])))
-            return likelihood.score(self.data, (mean, average), likelihood.errors(values))
+        def run() -> None:
+            values = self._sample_unknowns()
+            mean = likelihood.mean(values)
+            gaussian = Gaussian(
+                layout.read(mean), average + likelihood.errors(values, mean, layout)
+            )
+            pyro.factor("measurements", likelihood.score(self.data, values, gaussian))
 
-        return partial(self._run, log_likelihood)
+        return run
 
-    def _run(self, log_likelihood: Callable[[Values], Tensor]) -> Values:
+    def _sample_unknowns(self) -> Values:
         values = {
             name: pyro.sample(name, prior) if prior.size else prior.typical
             for name, prior in self.unknowns.priors.items()
         }
-        pyro.factor(
-            "measurements", log_likelihood(values).nan_to_num(-math.inf, -math.inf, -math.inf)
-        )
+        if (evidence := self.model.log_evidence(values)) is not None:
+            pyro.factor("evidence", evidence)
         return values
+
+
+class _Observations(TorchDistribution):
+    """Every measured value in the user's units, given the unknowns."""
+
+    arg_constraints: ClassVar[dict[str, Any]] = {}
+    support = constraints.real_vector
+
+    def __init__(self, program: Program, values: Values) -> None:
+        self.program, self.values = program, values
+        batch = np.broadcast_shapes(*(value.shape[:-1] for value in values.values()))
+        super().__init__(torch.Size(batch), program.readings.values.shape, validate_args=False)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        data, rest = self.program.readings.reduce(value)
+        return self.program.log_prob(data, self.values) + rest
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        program, shape = self.program, self.shape(torch.Size(sample_shape))
+        rows = {
+            name: value.expand(*shape[:-1], -1).reshape(shape[:-1].numel(), value.shape[-1])
+            for name, value in self.values.items()
+        }
+        return draw_readings(program.readings, program.likelihood, program.sampled, rows).view(
+            shape
+        )

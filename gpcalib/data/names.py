@@ -5,9 +5,21 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeAlias
 
-__all__ = ["check_choice", "check_count", "check_distinct", "listing", "locate", "lookalike"]
+__all__ = [
+    "Names",
+    "check_choice",
+    "check_count",
+    "check_distinct",
+    "listing",
+    "locate",
+    "lookalike",
+]
+
+
+Names: TypeAlias = str | int | Iterable[str | int]
+"""One name or several."""
 
 
 def listing(names: Iterable[object], most: int = 12) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from itertools import combinations, pairwise, product
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, TypeVar, Union, cast
 
 import numpy as np
 import pandas as pd
@@ -13,6 +13,7 @@ from torch import Tensor
 from gpcalib.data.names import check_distinct, listing, locate, lookalike
 
 __all__ = [
+    "PerName",
     "Table",
     "TableLike",
     "align",
@@ -24,8 +25,17 @@ __all__ = [
     "read_table",
 ]
 
-TableLike = Any
+Item = TypeVar("Item")
+
+TableLike: TypeAlias = (
+    pd.DataFrame | pd.Series | Mapping[Any, Any] | np.ndarray | Tensor | Sequence[Any] | None
+)
 """A DataFrame, Series or mapping (matched by name); an array, tensor or list (by position)."""
+
+PerName: TypeAlias = Union[  # noqa: UP007 (only this form can be subscripted)
+    Item, Mapping[str, Item], Sequence[Item], pd.DataFrame, pd.Series, np.ndarray, Tensor, None
+]
+"""One value for all the names, a mapping for some of them, or one value for each in order."""
 
 
 class Table(NamedTuple):
@@ -111,7 +121,7 @@ def read_per_cell(data: TableLike, like: Table, source: TableLike, argument: str
     Columns with no names go with those of `source`, the table that `like` was read from.
     """
     if data is None or isinstance(data, Real) or getattr(data, "ndim", None) == 0:
-        data = dict.fromkeys(like.names, np.nan if data is None else float(data))
+        data = dict.fromkeys(like.names, np.nan if data is None else float(cast(Any, data)))
     if isinstance(data, Mapping):
         locate(list(data), like.names, argument, "response")
     model, model_named = _as_frame(source, like.argument, like.names)

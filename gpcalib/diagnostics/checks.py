@@ -12,14 +12,14 @@ from torch import Tensor
 from torch.distributions import AffineTransform, Distribution, TransformedDistribution
 
 from gpcalib.calibration.calibrate import calibrate
-from gpcalib.calibration.discrepancy import Discrepancy
-from gpcalib.calibration.model import CalibrationModel
 from gpcalib.calibration.posterior import Posterior
-from gpcalib.calibration.priors import Belief
 from gpcalib.data.display import Tabular
 from gpcalib.data.names import listing
 from gpcalib.diagnostics.conflict import conflict
 from gpcalib.diagnostics.similarity import posterior_similarity
+from gpcalib.model.calibration_model import CalibrationModel
+from gpcalib.model.discrepancy import Discrepancy
+from gpcalib.model.priors import Belief
 from gpcalib.numerics.parallel import progress_bar
 from gpcalib.numerics.random import resolve_seed
 
@@ -109,11 +109,7 @@ def check(posterior: Posterior, *, seed: int | None = 0, progress: bool | None =
     shift, causes = _shifts(posterior, resolve_seed(seed), progress)
     conflict_p, reason = conflict(posterior)
     angle = math.nan
-    if (
-        model.discrepancy
-        and model.priors["discrepancy_sd"].size
-        and len(model.emulator.input_space)
-    ):
+    if model.separable and model.separable.sd.size and len(model.emulator.input_space):
         angle = float(posterior_similarity(posterior, draws=50, seed=seed).median())
     covariance = model.scaled(posterior.covariance)
     variances, directions = torch.linalg.eigh(covariance)

@@ -1,8 +1,8 @@
 """Main effects and Sobol indices of an emulator's mean."""
 
 from dataclasses import dataclass
-from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -11,9 +11,10 @@ from gpcalib import plots
 from gpcalib.data.display import Tabular
 from gpcalib.data.names import check_count
 from gpcalib.emulation.base import Emulator
-from gpcalib.numerics.batching import chunk_size
+from gpcalib.numerics.batching import chunk_size, in_chunks
 from gpcalib.numerics.parallel import progress_bar
 from gpcalib.numerics.random import resolve_seed, sobol
+from gpcalib.plots.types import Panels
 
 __all__ = ["Sensitivity", "sensitivity"]
 
@@ -52,7 +53,7 @@ class Sensitivity(Tabular):
         )
         return pd.DataFrame({name: t.mT.flatten().tolist() for name, t in figures.items()}, index)
 
-    def plot(self, axes: Any = None) -> Any:
+    def plot(self, axes: "Panels | None" = None) -> np.ndarray:
         """The main effects, one axes for each response."""
         return plots.main_effects(
             self.main_effects.cpu().numpy(), self.columns, self.responses, axes
@@ -85,9 +86,9 @@ def sensitivity(
     inputs = single[:d].any(0)
 
     def evaluate(points: Tensor) -> Tensor:
-        pieces = (piece.split([d, size - d], -1) for piece in (points * varies).split(step))
         bar.update()
-        return torch.cat([emulator.mean(x, theta, responses).mT for x, theta in pieces])
+        x, theta = (points * varies).split([d, size - d], -1)
+        return in_chunks(lambda x, theta: emulator.mean(x, theta, responses).mT, step, x, theta)
 
     def swapped(masks: Tensor) -> Tensor:
         """At `one`, with each mask's columns taken from `other`."""
@@ -119,5 +120,5 @@ def sensitivity(
         * ~single[..., None],
         (a - by_inputs - each[d:] + with_inputs).square().mean(1) / 4 / variance,
         (a - by_inputs - by_parameters + b).square().mean(0) / 4 / variance,
-        emulator.centre + emulator.scale * curves,
+        emulator.outputs.from_unit(curves),
     )

@@ -6,8 +6,9 @@ from torch import Tensor
 from gpcalib.calibration.posterior import Posterior
 from gpcalib.calibration.prediction import Predictor
 from gpcalib.data.tables import TableLike, align, read_table
-from gpcalib.numerics.batching import chunk_size
-from gpcalib.numerics.gaussian import psd_root
+from gpcalib.model.priors import Values
+from gpcalib.numerics.batching import chunk_size, in_chunks
+from gpcalib.numerics.linalg import psd_root
 from gpcalib.numerics.random import Stream, evenly_spread, resolve_seed
 
 __all__ = ["RANK_TOLERANCE", "posterior_similarity", "project", "similarity_angle"]
@@ -70,7 +71,7 @@ def posterior_similarity(
         x: the settings to compare at; by default up to 26 for each input, evenly spread.
     """
     model, seed = posterior.model, resolve_seed(seed)
-    if model.discrepancy is None:
+    if not any(term.part_of_reality for term in model.all_terms):
         raise ValueError("posterior comes from a model without discrepancy")
     emulator, responses = model.emulator, posterior.data.design.responses
     space = emulator.input_space
@@ -86,10 +87,14 @@ def posterior_similarity(
         )
     theta = emulator.parameter_space.to_unit(model.prior_samples[:_CURVES]).unsqueeze(-2)
     curves = emulator.mean(space.to_unit(x), theta, responses).mT.flatten(1).mT
-    stream, sites, deltas = Stream(seed, x.device), posterior.thinned(draws), []
-    for rows in torch.arange(len(sites["theta"])).split(chunk_size(size**2 // 16, x.device)):
-        values = {name: value[rows] for name, value in sites.items()}
+    sites = posterior.thinned(draws)
+
+    def draw(values: Values, scores: Tensor) -> Tensor:
         predictor = Predictor(model, posterior.data, values, posterior.method)
-        mean, covariance = predictor.components(x, responses, "discrepancy", size)
-        deltas.append(mean + (psd_root(covariance) @ stream.normal(*mean.shape, 1)).squeeze(-1))
-    return _angle(curves, torch.cat(deltas)[:, 0], tolerance)
+        delta = predictor.components(x, responses, "discrepancy", size)
+        return delta.mean[:, 0] + (psd_root(delta.covariance[:, 0]) @ scores).squeeze(-1)
+
+    scores = Stream(seed, x.device).normal(len(sites["theta"]), size, 1)
+    return _angle(
+        curves, in_chunks(draw, chunk_size(size**2 // 16, x.device), sites, scores), tolerance
+    )

@@ -2,19 +2,19 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from gpcalib.data.columns import Outputs, Space
 from gpcalib.data.names import listing
-from gpcalib.data.space import Space
 from gpcalib.emulation.gaussian_model import GaussianModel
 from gpcalib.kernels.kronecker import Cells, kronecker, take
 from gpcalib.numerics.differences import Steps
 from gpcalib.numerics.random import sobol
 
-__all__ = ["Emulator", "Moments", "beside", "standardisation"]
+__all__ = ["Emulator", "Moments", "beside"]
 
 
 class Moments(NamedTuple):
@@ -57,14 +57,12 @@ class Emulator(GaussianModel):
         self,
         input_space: Space,
         parameter_space: Space,
-        responses: tuple[str, ...],
-        standardisation: tuple[Tensor, Tensor],
+        outputs: Outputs,
         groups: list[list[int]],
     ) -> None:
         super().__init__()
         self.input_space, self.parameter_space = input_space, parameter_space
-        self.responses, self.groups = responses, groups
-        self.centre, self.scale = standardisation
+        self.outputs, self.groups = outputs, groups
         self.bounds = torch.cat([input_space.bounds, parameter_space.bounds], -1)
 
     @property
@@ -102,6 +100,10 @@ class Emulator(GaussianModel):
         x, theta = self.spread_points(count).unsqueeze(-2).tensor_split([len(self.input_space)], -1)
         return self.mean(x, theta, range(self.num_outputs)).squeeze(-1)
 
+    def private_copy(self) -> Self:
+        """Like `own_copy`, but it shares no parameter that a user could edit in place."""
+        return self.own_copy()
+
     def check_unchanged(self) -> None:
         """Raise if the responses are no longer what they were when the emulator was made."""
 
@@ -110,7 +112,6 @@ class Emulator(GaussianModel):
         self.input_space, self.parameter_space = (
             space.to(device) for space in (self.input_space, self.parameter_space)
         )
-        self.centre = self.centre.to(device)
 
     def cost(self, settings: int, responses: Sequence[int]) -> int:
         """Roughly how many values `moments` holds for each θ, which sets the size of a chunk."""
@@ -126,9 +127,9 @@ class Emulator(GaussianModel):
     def joint(self, X: Tensor, responses: Sequence[int]) -> tuple[Tensor, Tensor]:
         moments = self.moments(*self.split(X), responses, nugget=False)
         cells = Cells.interleaved(len(responses), X.shape[-2], X.device)
-        centre, scale = (t[list(responses)][cells.response[0]] for t in (self.centre, self.scale))
-        mean = centre + scale * cells.read(moments.mean).squeeze(-2)
-        covariance = moments.covariance(cells, cells).squeeze(-3) * scale[:, None] * scale
+        outputs = self.outputs.select(list(responses) * X.shape[-2])
+        mean = outputs.from_unit(cells.read(moments.mean).squeeze(-2))
+        covariance = outputs.covariance_from_unit(moments.covariance(cells, cells).squeeze(-3))
         return mean, covariance.expand(*mean.shape, -1)
 
     def split(self, X: Tensor) -> tuple[Tensor, Tensor]:
@@ -142,11 +143,3 @@ class Emulator(GaussianModel):
             f"parameters=[{listing(self.parameter_space.names)}], "
             f"responses=[{listing(self.responses)}])"
         )
-
-
-def standardisation(y: Tensor) -> tuple[Tensor, Tensor]:
-    """Each column's mean and sd, ignoring NaN. A constant column is scaled by its own size."""
-    centre = y.nanmean(0)
-    sd = ((y - centre).square().nansum(0) / (y.isfinite().sum(0) - 1)).sqrt()
-    size = torch.where(centre == 0, 1.0, centre.abs())
-    return centre, torch.where(sd > 1e-14 * centre.abs(), sd, size)

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpcalib.data.columns import Outputs
 from gpcalib.data.tables import Table
-from gpcalib.emulation.base import standardisation
-from gpcalib.emulation.estimation import Recipe, Training, estimate
-from gpcalib.emulation.runs import distinct_rows
+from gpcalib.emulation.gp.estimation import Recipe, Training, estimate
+from gpcalib.emulation.gp.runs import distinct_rows
 
 __all__ = ["refuse_codes", "refuse_failures"]
 
@@ -222,13 +222,15 @@ def _predict(
         ),
     ):
         y = x.new_tensor(warped)[:, None]
-        centre, scale = standardisation(y)
-        runs = Training(x[kept], theta[kept], (y - centre) / scale)
+        outputs = Outputs.spanning(("y",), y)
+        runs = Training(x[kept], theta[kept], outputs.to_unit(y))
         (fit,) = estimate(runs, Recipe("matern52", "constant", "shared", None, False, False), ["y"])
         mean, variance = fit.process.predict(x[rows, None], theta[rows, None])
         sd = ((variance.clamp_min(0) + fit.process.nugget) * fit.sigma).sqrt().flatten()
-        band = centre + scale * (mean.flatten() + _SURE * sd * sd.new_tensor([[-1], [0], [1]]))
-        loss = float(fit.process.losses()) / fit.process.runs.dof + math.log(scale) - log_slope
+        band = outputs.from_unit(mean.flatten() + _SURE * sd * sd.new_tensor([[-1], [0], [1]]))
+        loss = (
+            float(fit.process.losses()) / fit.process.runs.dof + math.log(outputs.scale) - log_slope
+        )
         error = float(fit.process.held_out()[0][0].square().nanmean().sqrt())
         results.append((loss, inverse(band.cpu().numpy()), error))
     return min(results, key=lambda result: result[0])[1:]

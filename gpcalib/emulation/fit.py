@@ -7,14 +7,14 @@ from collections.abc import Sequence
 import torch
 from gpytorch.kernels import Kernel
 
+from gpcalib.data.columns import Outputs, Space
 from gpcalib.data.names import check_choice, check_distinct, listing, locate
-from gpcalib.data.space import Space
 from gpcalib.data.tables import Table, TableLike, align, read_table
-from gpcalib.emulation.base import standardisation
-from gpcalib.emulation.estimation import Recipe, Training, estimate
 from gpcalib.emulation.failures import refuse_codes, refuse_failures
-from gpcalib.emulation.fitted import FittedEmulator, Labels
-from gpcalib.emulation.runs import distinct_rows, merge_roundings
+from gpcalib.emulation.gp.estimation import Recipe, Training, estimate
+from gpcalib.emulation.gp.fitted import FittedEmulator, Labels
+from gpcalib.emulation.gp.runs import distinct_rows, merge_roundings
+from gpcalib.kernels.separable import SeparableKernel
 from gpcalib.numerics.copying import snapshot
 from gpcalib.numerics.parallel import progress_bar
 
@@ -44,8 +44,9 @@ def fit_emulator(
         x: the controllable inputs of each run, or `None` if there are none.
         theta: the calibration parameters of each run.
         y: the responses, with NaN where a run failed or lacks one.
-        kernel: `"matern52"`, `"rbf"` (Eq. 3), or a one-output GPyTorch kernel over `[x, θ]`
-            scaled to the unit cube. The kernel is copied, and the copy's parameters are fitted.
+        kernel: `"matern52"`, `"rbf"` (Eq. 3), or a GPyTorch kernel over `[x, θ]` scaled to the
+            unit cube: one with one output, or a `SeparableKernel` of all the responses. The kernel
+            is copied, and the copy's parameters are fitted. Σ is always estimated afresh.
         mean: `"constant"` or `"linear"`.
         groups: which responses share an R: `"auto"` (by evidence), `"shared"`, `"separate"`, or
             lists of names. Responses missing from different runs never share one.
@@ -64,12 +65,10 @@ def fit_emulator(
     if check_runs:
         refuse_codes(inputs)
         refuse_codes(parameters)
-    centre, scale = standardisation(responses.values)
     labels = Labels(
         Space.spanning(inputs.names, inputs.values),
         Space.spanning(parameters.names, parameters.values),
-        responses.names,
-        (centre, scale),
+        Outputs.spanning(responses.names, responses.values),
     )
     space = labels.parameter_space
     for name, low, high in zip(space.names, space.low, space.high, strict=True):
@@ -78,10 +77,17 @@ def fit_emulator(
     runs = Training(
         labels.input_space.to_unit(inputs.values),
         space.to_unit(parameters.values),
-        (responses.values - centre) / scale,
+        labels.outputs.to_unit(responses.values),
     )
     if check_runs:
         refuse_failures(runs.x, runs.theta, responses)
+    if isinstance(kernel, SeparableKernel):
+        if kernel.num_responses != len(responses.names) or kernel.active_dims is not None:
+            raise ValueError(
+                f"kernel must have y's {len(responses.names)} responses, and any active_dims "
+                "in its spatial kernel"
+            )
+        groups = "shared" if groups == "auto" else groups  # as one Σ⊗R says
     stochastic = _repeats_differ(runs) if stochastic is None else stochastic
     recipe = Recipe(
         snapshot(kernel), mean, _read_groups(groups, responses.names), nugget, stochastic, plain

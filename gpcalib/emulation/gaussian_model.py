@@ -16,13 +16,16 @@ from linear_operator import to_linear_operator
 from linear_operator.operators import CholLinearOperator, TriangularLinearOperator
 from torch import Tensor
 
+from gpcalib.data.columns import Outputs
 from gpcalib.data.names import locate
 from gpcalib.numerics.batching import in_chunks
-from gpcalib.numerics.gaussian import cholesky, whiten
+from gpcalib.numerics.gaussian import Gaussian
+from gpcalib.numerics.linalg import cholesky
 
 __all__ = ["GaussianModel"]
 
 _POINTS_AT_ONCE = 256
+_LEAST_NOISE = 1e-12  # in squared spreads, so that an exact model still has a density
 
 
 class GaussianModel(Model, FantasizeMixin):
@@ -33,11 +36,21 @@ class GaussianModel(Model, FantasizeMixin):
     """
 
     dtype = torch.float64
-    responses: tuple[str, ...]
+    outputs: Outputs
     bounds: Tensor
     """`2 x columns`: the simulated range of each column of `X`."""
-    scale: Tensor
-    """Each response's spread."""
+
+    @property
+    def responses(self) -> tuple[str, ...]:
+        return self.outputs.names
+
+    @property
+    def centre(self) -> Tensor:
+        return self.outputs.centre
+
+    @property
+    def scale(self) -> Tensor:
+        return self.outputs.scale
 
     @abstractmethod
     def joint(self, X: Tensor, responses: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -106,7 +119,7 @@ class GaussianModel(Model, FantasizeMixin):
         return self
 
     def _move(self, device: torch.device) -> None:
-        self.bounds, self.scale = self.bounds.to(device), self.scale.to(device)
+        self.bounds, self.outputs = self.bounds.to(device), self.outputs.to(device)
 
     def subset_output(self, idcs: Sequence[int]) -> "GaussianModel":
         """The model of some of the responses, given by position or name."""
@@ -185,7 +198,7 @@ class _LazyPosterior(GPyTorchPosterior):
     @cached_property
     def distribution(self) -> MultivariateNormal:
         mean, covariance = self._joint(self._X)
-        factor = _noisy_factor(covariance, self._noise, self._scale).to(self._dtype)
+        factor = cholesky(_with_noise(covariance, self._noise, self._scale)).to(self._dtype)
         mean = mean.to(self._dtype)
         operator = CholLinearOperator(TriangularLinearOperator(factor.expand(*mean.shape, -1)))
         if self._is_mt:
@@ -202,9 +215,9 @@ class _LazyPosterior(GPyTorchPosterior):
         return GPyTorchPosterior(MultitaskMultivariateNormal(mean, covariance, interleaved=False))
 
 
-def _noisy_factor(covariance: Tensor, noise: Tensor, scale: Tensor) -> Tensor:
-    floor = 1e-12 * scale.square().expand(covariance.shape[-1] // len(scale), -1)
-    return cholesky(covariance + torch.diag_embed((floor + noise).flatten(-2)))
+def _with_noise(covariance: Tensor, noise: Tensor, scale: Tensor) -> Tensor:
+    floor = _LEAST_NOISE * scale.square().expand(covariance.shape[-1] // len(scale), -1)
+    return covariance + torch.diag_embed((floor + noise).flatten(-2))
 
 
 class _Derived(GaussianModel):
@@ -215,9 +228,11 @@ class _Derived(GaussianModel):
     ) -> None:
         super().__init__()
         self.base, self.kept, self.dtype = base.own_copy(), kept, base.dtype
-        self.bounds, self.scale = base.bounds, base.scale[kept]
-        self.responses = tuple(base.responses[position] for position in kept)
+        self.bounds, self.outputs = base.bounds, base.outputs.select(kept)
         self.seen = seen and tuple(tensor.to(self.scale, copy=True) for tensor in seen)
+
+    def train(self, mode: bool = True) -> Self:
+        return self  # the base stays as it was when this was made
 
     def own_copy(self) -> Self:
         twin = super().own_copy()
@@ -244,11 +259,13 @@ class _Derived(GaussianModel):
         batch = torch.broadcast_shapes(X.shape[:-2], seen_X.shape[:-2])
         both = torch.cat([seen_X.expand(*batch, -1, -1), X.expand(*batch, -1, -1)], -2)
         mean, covariance = self.base.joint(both, self.kept)
-        old = seen_X.shape[-2] * self.num_outputs
+        joint, old = (
+            Gaussian(mean.unsqueeze(-2), covariance.unsqueeze(-3)),
+            seen_Y.shape[-2:].numel(),
+        )
         new = torch.arange(old, mean.shape[-1], device=X.device).view(-1, self.num_outputs)
         new = new[:, list(responses)].flatten()
-        factor = _noisy_factor(covariance[..., :old, :old], noise, self.scale)
-        gain = whiten(factor, covariance[..., :old, new])
-        surprise = whiten(factor, (seen_Y.flatten(-2) - mean[..., :old]).unsqueeze(-1))
-        mean = mean[..., new] + (gain.mT @ surprise).squeeze(-1)
-        return mean, covariance[..., new[:, None], new] - gain.mT @ gain
+        noisy = _with_noise(covariance[..., :old, :old], noise, self.scale).unsqueeze(-3)
+        y, cross = seen_Y.flatten(-2).unsqueeze(-2), joint.covariance[..., :old, new]
+        found = Gaussian(joint.mean[..., :old], noisy).condition(y, joint.select(new), cross)
+        return found.mean.squeeze(-2), found.covariance.squeeze(-3)

@@ -1,14 +1,15 @@
 """The result of cross-validating an emulator."""
 
 from dataclasses import dataclass
-from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
 from gpcalib import plots
 from gpcalib.data.display import Tabular
+from gpcalib.plots.types import Panels
 
 __all__ = ["CrossValidation"]
 
@@ -55,7 +56,7 @@ class CrossValidation(Tabular):
         index = pd.Index(self.responses, name="response")
         return pd.DataFrame({name: value.tolist() for name, value in columns.items()}, index)
 
-    def plot(self, axes: Any = None) -> Any:
+    def plot(self, axes: "Panels | None" = None) -> np.ndarray:
         """Predicted against simulated, with 95% intervals; one axes for each response."""
         simulated, errors, sd = (t.cpu().numpy() for t in (self.simulated, self.errors, self.sd))
         return plots.held_out(simulated, simulated - errors, sd, self.responses, axes)

@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from gpcalib.data.columns import Outputs, Space
 from gpcalib.data.names import check_distinct
-from gpcalib.data.space import Space
-from gpcalib.emulation.base import Emulator, Moments, beside, standardisation
+from gpcalib.emulation.base import Emulator, Moments, beside
 from gpcalib.emulation.foreign import Foreign, is_gaussian
 from gpcalib.emulation.simulator import Simulator
 from gpcalib.numerics.copying import snapshot
@@ -86,7 +86,7 @@ class WrappedEmulator(Emulator):
     ) -> None:
         unit = input_space.low.new_ones(len(responses))
         groups = [[j] for j in range(len(responses))]
-        super().__init__(input_space, parameter_space, responses, (0 * unit, unit), groups)
+        super().__init__(input_space, parameter_space, Outputs(responses, 0 * unit, unit), groups)
         self.vectorised, points = vectorised, self._in_units(self.spread_points(_PROBES))
         self.inner: Foreign | Simulator
         if is_gaussian(source):
@@ -113,9 +113,9 @@ class WrappedEmulator(Emulator):
     def _take_stock(self) -> None:
         """Everything that is derived from the source's state."""
         self._forget()
-        self.centre, self.scale = 0 * self.centre, torch.ones_like(self.scale)
+        self.outputs = Outputs(self.responses, 0 * self.centre, torch.ones_like(self.scale))
         survey = self.survey()
-        self.centre, self.scale = standardisation(survey)
+        self.outputs = Outputs.spanning(self.responses, survey)
         self.fingerprint = survey[:_PROBES].clone()
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
@@ -137,7 +137,7 @@ class WrappedEmulator(Emulator):
 
     def resembles(self, fingerprint: Tensor, tolerance: float) -> bool:
         """Whether the source now gives nearly these responses."""
-        found = self.centre + self.scale * self.survey(_PROBES)
+        found = self.outputs.from_unit(self.survey(_PROBES))
         return bool(((found - fingerprint).abs() <= tolerance * self.scale).all())
 
     def check_unchanged(self) -> None:
@@ -214,7 +214,7 @@ class WrappedEmulator(Emulator):
         y = self.inner(points)
         if not y.sum().isfinite():
             self._refuse_undefined(points, y)
-        return (y - self.centre) / self.scale
+        return self.outputs.to_unit(y)
 
     def _refuse_undefined(self, points: Tensor, y: Tensor) -> None:
         """Outside the stated ranges, an undefined response only makes that θ impossible."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpcalib.numerics.gaussian import LOG2_E, under_torch_func
+from gpcalib.numerics.linalg import LOG2_E, under_torch_func
 
 __all__ = ["FAMILIES", "check_family", "correlation"]
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from gpcalib.kernels.correlation import check_family, correlation
 from gpcalib.kernels.kronecker import Cells, kronecker
 from gpcalib.numerics.copying import snapshot
+from gpcalib.numerics.linalg import cholesky, eye_like
 from gpcalib.numerics.parallel import LIBRARY_LOCK
 
 __all__ = ["CalibrationKernel", "SeparableKernel", "SpatialKernel", "private_spatial"]
@@ -43,9 +44,16 @@ class SpatialKernel(Kernel):
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **_: Any) -> Tensor:
         lengthscale = self.lengthscale.to(x1)
         if diag:
-            pairs = correlation(self.family, x1.unsqueeze(-2), x2.unsqueeze(-2), lengthscale)
-            return pairs[..., 0, 0]
-        return correlation(self.family, x1, x2, lengthscale.squeeze(-2))
+            return self.between(x1.unsqueeze(-2), x2.unsqueeze(-2), lengthscale)[..., 0, 0]
+        return self.between(x1, x2, lengthscale.squeeze(-2))
+
+    def between(self, x1: Tensor, x2: Tensor, lengthscale: Tensor) -> Tensor:
+        """R at a batch of length scales `... x d`, without GPyTorch's lazy wrapping."""
+        return correlation(self.family, x1, x2, lengthscale)
+
+
+def _is_plain(kernel: Kernel) -> bool:
+    return type(kernel) is SpatialKernel and kernel.active_dims is None
 
 
 class SeparableKernel(Kernel):
@@ -93,7 +101,11 @@ class SeparableKernel(Kernel):
         return torch.distributions.CorrCholeskyTransform()(self.raw_correlation)
 
     def _set_root(self, value: Tensor) -> None:
-        self.initialize(raw_correlation=torch.distributions.CorrCholeskyTransform().inv(value))
+        # Torch's own inverse subtracts from 1, and gives NaN for a nearly singular Σ.
+        rest = value.flip(-1).square().cumsum(-1).flip(-1).sqrt()
+        below = torch.tril_indices(self.num_responses, self.num_responses, -1)
+        most = 1 - torch.finfo(value.dtype).eps
+        self.initialize(raw_correlation=(value / rest)[..., *below].clamp(-most, most).atanh())
 
     @property
     def sigma(self) -> Tensor:
@@ -105,22 +117,53 @@ class SeparableKernel(Kernel):
     def sigma(self, value: Tensor) -> None:
         value = torch.as_tensor(value, dtype=self.raw_sd.dtype, device=self.raw_sd.device)
         sd = value.diagonal(dim1=-2, dim2=-1).sqrt()
-        self._set_root(torch.linalg.cholesky(value) / sd.unsqueeze(-1))
+        if (root := cholesky(value)).isnan().any():
+            raise ValueError("sigma must be positive semi-definite, with a positive diagonal")
+        self._set_root(root / sd.unsqueeze(-1))
         self._set_sd(sd)
 
     def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
         return self.num_responses
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **_: Any) -> Tensor:
-        sigma = self.sigma.to(x1)
-        # Calling the kernel, and not its `forward`, is what applies its `active_dims`.
-        spatial = self.spatial(x1, x2, diag=diag).to_dense()
         if diag:
-            return (spatial[..., None] * sigma.diagonal(dim1=-2, dim2=-1)[..., None, :]).flatten(-2)
+            variance = self.sigma.to(x1).diagonal(dim1=-2, dim2=-1)
+            spatial = self.spatial(x1, x2, diag=True).to_dense()
+            return (spatial[..., None] * variance[..., None, :]).flatten(-2)
         rows, columns = (
             Cells.interleaved(self.num_responses, x.shape[-2], x.device) for x in (x1, x2)
         )
-        return kronecker(sigma, spatial.unsqueeze(-3), rows, columns).squeeze(-3)
+        return self.entries(x1, x2, rows, columns).squeeze(-3)
+
+    def entries(
+        self,
+        x1: Tensor,
+        x2: Tensor,
+        rows: Cells,
+        columns: Cells,
+        *,
+        sigma: Tensor | None = None,
+        lengthscale: Tensor | None = None,
+        jitter: float = 0.0,
+    ) -> Tensor:
+        """Blocks of Σ⊗R, `... x blocks x side x side'`, for GPyTorch and for the likelihood alike.
+
+        Args:
+            sigma, lengthscale: batches of Σ, to use in place of the kernel's own, and of numbers
+                by which to divide the points.
+            jitter: added to R's diagonal.
+        """
+        if lengthscale is not None and _is_plain(self.spatial):
+            spatial = self.spatial.between(x1, x2, lengthscale * self.spatial.lengthscale[0])
+        else:
+            if lengthscale is not None:
+                x1, x2 = x1 / lengthscale.unsqueeze(-2), x2 / lengthscale.unsqueeze(-2)
+            # Calling the kernel, and not its `forward`, is what applies its `active_dims`.
+            with LIBRARY_LOCK:
+                spatial = self.spatial(x1, x2).to_dense()
+        spatial = torch.add(spatial, eye_like(spatial), alpha=jitter) if jitter else spatial
+        sigma = self.sigma.to(x1) if sigma is None else sigma
+        return kronecker(sigma, spatial.unsqueeze(-3), rows, columns)
 
 
 class CalibrationKernel(Kernel):

@@ -1,7 +1,7 @@
 """The one loop that cuts a large batch into chunks."""
 
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Iterator
+from functools import cache, reduce
 from operator import itemgetter
 from typing import Any, TypeVar
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gpcalib.numerics.parallel import checkpoint
 
-__all__ = ["chunk_size", "in_chunks", "select"]
+__all__ = ["chunk_size", "chunks", "in_chunks", "select", "sum_of_chunks"]
 
 Result = TypeVar("Result", bound=Tensor | tuple[Tensor, ...])
 
@@ -37,33 +37,40 @@ def chunk_size(values_per_item: int, device: torch.device) -> int:
     return max(1, values // max(1, values_per_item))
 
 
-def in_chunks(function: Callable[..., Result], size: int, *batches: Any) -> Result:
-    """`function(*batches)`, computed `size` rows at a time.
+def _length(batch: Any) -> int:
+    return len(batch if isinstance(batch, Tensor) else max(batch.values(), key=Tensor.dim))
 
-    A batch is a tensor, or a mapping of tensors in which vectors are shared by all the rows. The
-    function returns a tensor or a tuple of them, each with one row for each row that it was given.
-    """
-    first = batches[0]
-    count = len(first if isinstance(first, Tensor) else max(first.values(), key=Tensor.dim))
-    if count <= size:
+
+def select(batch: Any, rows: Any) -> Any:
+    """Some rows of a batch: a tensor, or a mapping of tensors whose vectors serve every row."""
+    if isinstance(batch, Tensor):
+        return batch[rows]
+    return {name: value[rows] if value.dim() > 1 else value for name, value in batch.items()}
+
+
+def chunks(size: int, *batches: Any) -> Iterator[list[Any]]:
+    """The batches side by side, `size` rows at a time."""
+    for start in range(0, _length(batches[0]), size):
+        checkpoint()
+        yield [select(batch, slice(start, start + size)) for batch in batches]
+
+
+def in_chunks(function: Callable[..., Result], size: int, *batches: Any) -> Result:
+    """`function(*batches)`, which gives a tensor or a tuple of them, with a row for each row."""
+    if (count := _length(batches[0])) <= size:
         return function(*batches)
     # Results go straight into their final place. Small ones kept between large temporaries would
     # pin the heap, which then grows by gigabytes.
     whole: list[Tensor] = []
-    for start in range(0, count, size):
-        checkpoint()
-        rows = slice(start, start + size)
-        found: Any = function(*(select(batch, rows) for batch in batches))
+    for number, chunk in enumerate(chunks(size, *batches)):
+        found: Any = function(*chunk)
         parts = [found] if isinstance(found, Tensor) else found
         whole = whole or [part.new_empty(count, *part.shape[1:]) for part in parts]
         for result, part in zip(whole, parts, strict=True):
-            result[rows] = part
+            result[number * size : (number + 1) * size] = part
     join: Any = itemgetter(0) if isinstance(found, Tensor) else getattr(found, "_make", tuple)
     return join(whole)
 
 
-def select(batch: Any, rows: Any) -> Any:
-    """Some rows of a batch, as `in_chunks` defines it."""
-    if isinstance(batch, Tensor):
-        return batch[rows]
-    return {name: value[rows] if value.dim() > 1 else value for name, value in batch.items()}
+def sum_of_chunks(function: Callable[..., Tensor], size: int, *batches: Any) -> Tensor:
+    return reduce(torch.add, (function(*chunk) for chunk in chunks(size, *batches)))

@@ -1,90 +1,96 @@
-"""Batched Gaussian algebra on dense matrices."""
+"""A batch of Gaussians: the one place where measurements' covariances are factored."""
 
-import math
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-__all__ = [
-    "LOG2_E",
-    "LOG_TWO_PI",
-    "cholesky",
-    "covariance_of",
-    "eye_like",
-    "half_log_det",
-    "inverse_root",
-    "log_density",
-    "psd_root",
-    "under_torch_func",
-    "whiten",
-]
+from gpcalib.numerics.linalg import (
+    LOG_TWO_PI,
+    cholesky,
+    eye_like,
+    half_log_det,
+    under_torch_func,
+    whiten,
+)
 
-LOG_TWO_PI = math.log(2 * math.pi)
-LOG2_E = 1 / math.log(2)
-"""Hot loops use `exp2` and `rsqrt`: torch's own code, and on some CPUs much the faster."""
+__all__ = ["Gaussian"]
 
 
-def eye_like(matrix: Tensor) -> Tensor:
-    return torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
+class Gaussian:
+    """Independent blocks, with a mean `... x blocks x side` and covariances that broadcast to it.
 
-
-def cholesky(matrix: Tensor) -> Tensor:
-    """The lower factor. Members that rounding made indefinite get relative jitter.
-
-    Jitter goes only to those members, so a result never depends on the rest of its batch.
-    A member that still fails is NaN.
+    Methods work block by block, and keep that dimension. Only `condition` pools the blocks.
     """
-    # The transpose of a symmetric matrix is already in LAPACK's layout.
-    factor, failed = torch.linalg.cholesky_ex(matrix.mT)
-    if not failed.any():
-        return factor
-    jitter = torch.zeros_like(failed, dtype=matrix.dtype)
-    diagonal = torch.diag_embed(matrix.diagonal(dim1=-2, dim2=-1))
-    for level in (1e-12, 1e-10, 1e-8, 1e-6):
-        jitter = jitter.masked_fill(failed != 0, level)
-        factor, failed = torch.linalg.cholesky_ex(matrix + jitter[..., None, None] * diagonal)
-        if not failed.any():
-            break
-    return factor.masked_fill((failed != 0)[..., None, None], math.nan)
 
+    def __init__(self, mean: Tensor, covariance: Tensor) -> None:
+        self.mean, self.covariance = mean, covariance
 
-def whiten(factor: Tensor, columns: Tensor) -> Tensor:
-    """L⁻¹B, without copying a factor that several leading batch members of B share."""
-    shared = columns.dim() - factor.dim()
-    if shared <= 0:
-        return torch.linalg.solve_triangular(factor, columns, upper=False)
-    stacked = columns.flatten(0, shared - 1).movedim(0, -2)
-    white = torch.linalg.solve_triangular(factor, stacked.flatten(-2), upper=False)
-    white = white.unflatten(-1, stacked.shape[-2:]).movedim(-2, 0)
-    return white.unflatten(0, columns.shape[:shared])
+    @cached_property
+    def _factor(self) -> Tensor:
+        return cholesky(self.covariance)
 
+    @property
+    def variance(self) -> Tensor:
+        return self.covariance.diagonal(dim1=-2, dim2=-1).clamp_min(0)
 
-def inverse_root(factor: Tensor) -> Tensor:
-    """L⁻¹."""
-    return torch.linalg.solve_triangular(factor, eye_like(factor), upper=False)
+    @property
+    def half_log_det(self) -> Tensor:
+        return half_log_det(self._factor)
 
+    def log_prob(self, y: Tensor) -> Tensor:
+        if under_torch_func():
+            return _log_density(y - self.mean, self.covariance)[0]
+        return _LogDensity.apply(y - self.mean, self.covariance)
 
-def half_log_det(factor: Tensor) -> Tensor:
-    """½ log|LLᵀ|."""
-    return factor.diagonal(dim1=-2, dim2=-1).contiguous().log().sum(-1)
+    def whiten(self, columns: Tensor) -> Tensor:
+        """L⁻¹B for `... x side x columns`, where LLᵀ is the covariance."""
+        return whiten(self._factor, columns)
 
+    def colour(self, columns: Tensor) -> Tensor:
+        """LB."""
+        return self._factor @ columns
 
-def psd_root(matrix: Tensor) -> Tensor:
-    """The symmetric square root of a matrix that may be singular."""
-    values, vectors = torch.linalg.eigh(matrix)
-    return (vectors * values.clamp_min(0).sqrt().unsqueeze(-2)) @ vectors.mT
+    def solve(self, columns: Tensor) -> Tensor:
+        """(LLᵀ)⁻¹B."""
+        return torch.linalg.solve_triangular(self._factor.mT, self.whiten(columns), upper=True)
 
+    def scores(self, y: Tensor) -> Tensor:
+        """The standard normal scores from which `sample` would make `y`."""
+        return self.whiten((y - self.mean).unsqueeze(-1)).squeeze(-1)
 
-def covariance_of(points: Tensor) -> Tensor:
-    """The unbiased covariance of `... x count x dimension` points."""
-    centred = points - points.mean(-2, keepdim=True)
-    return centred.mT @ centred / (points.shape[-2] - 1)
+    def sample(self, scores: Tensor) -> Tensor:
+        return self.mean + (self._factor * scores.unsqueeze(-2)).sum(-1)
 
+    def select(self, index: Tensor) -> "Gaussian":
+        """The same entries of every block."""
+        return Gaussian(self.mean[..., index], self.covariance[..., index[:, None], index])
 
-def under_torch_func() -> bool:
-    """Whether a `torch.func` transform is running. Those need plain operations."""
-    return torch._C._are_functorch_transforms_active()
+    def masked(self, kept: Tensor) -> "Gaussian":
+        """Entries outside `blocks x side` become independent standard normals."""
+        both = kept.unsqueeze(-1) & kept.unsqueeze(-2)
+        return Gaussian(self.mean * kept, self.covariance.where(both, eye_like(self.covariance)))
+
+    def condition(self, y: Tensor, targets: "Gaussian", cross: Tensor) -> "Gaussian":
+        """`targets`, given that all these blocks came out as `y`.
+
+        Args:
+            cross: each block's covariance with all the targets, `... x blocks x side x targets`.
+                The result keeps only the covariance within each of the targets' own blocks.
+        """
+        gain, shape = self.whiten(cross).flatten(-3, -2), targets.mean.shape[-2:]
+        shift = (self.scores(y).flatten(-2).unsqueeze(-2) @ gain).squeeze(-2)
+        gain = gain.unflatten(-1, shape).movedim(-2, -3)
+        return Gaussian(
+            targets.mean + shift.unflatten(-1, shape), targets.covariance - gain.mT @ gain
+        )
+
+    def leave_one_out(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        """Each entry's mean and variance, given the others."""
+        precision = self.solve(eye_like(self.covariance))
+        variance = 1 / precision.diagonal(dim1=-2, dim2=-1)
+        return y - variance * (precision * (y - self.mean).unsqueeze(-2)).sum(-1), variance
 
 
 def _log_density(residual: Tensor, covariance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -116,10 +122,3 @@ class _LogDensity(torch.autograd.Function):
             by_covariance = torch.addcmul(torch.cholesky_inverse(factor).mT, weights, -weights.mT)
             by_covariance = by_covariance * (-0.5 * upstream[..., None, None])
         return -upstream.unsqueeze(-1) * weights.squeeze(-1), by_covariance
-
-
-def log_density(residual: Tensor, covariance: Tensor) -> Tensor:
-    """log N(residual; 0, covariance) for `... x n` and `... x n x n`, which broadcast."""
-    if under_torch_func():
-        return _log_density(residual, covariance)[0]
-    return _LogDensity.apply(residual, covariance)

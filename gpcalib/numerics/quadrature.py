@@ -26,6 +26,13 @@ class Panels(NamedTuple):
     lows: Tensor  # like `nodes`; with `widths`, the cell that each node stands for
     widths: Tensor
 
+    def expectation(self, values: Tensor) -> Tensor:
+        """Each problem's mean of `panels x nodes x ...` values."""
+        sums = torch.einsum("pn,pn...->p...", self.log_mass.exp(), values)
+        return sums.new_zeros(int(self.problem.max()) + 1, *sums.shape[1:]).index_add(
+            0, self.problem, sums
+        )
+
 
 @cache
 def _rule(order: int, dimension: int) -> tuple[Tensor, ...]:

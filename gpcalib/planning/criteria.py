@@ -2,18 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from gpcalib.calibration.conditional import Targets
-from gpcalib.calibration.measurements import Design, Measurements
 from gpcalib.calibration.prediction import Predictor
-from gpcalib.data.names import check_choice, locate
+from gpcalib.data.names import Names, check_choice, locate
 from gpcalib.data.tables import TableLike
+from gpcalib.model.conditional import Targets
+from gpcalib.model.design import Design
+from gpcalib.model.measurements import Measurements
 from gpcalib.numerics.copying import snapshot
-from gpcalib.planning.experiment import Knowledge
+from gpcalib.planning.knowledge import Knowledge
 
 __all__ = ["Criterion", "CriterionLike", "PredictionVariance"]
 
@@ -38,14 +38,14 @@ class PredictionVariance:
     """
 
     x: TableLike
-    responses: Any
+    responses: Names
     quantity: str = "reality"
 
     def __post_init__(self) -> None:
         vars(self).update(snapshot(vars(self)))
 
 
-CriterionLike = str | Callable[[Tensor], Any] | PredictionVariance
+CriterionLike = str | Callable[[Tensor], Tensor | float] | PredictionVariance
 
 
 class Criterion:
@@ -55,7 +55,9 @@ class Criterion:
         parameters: those that matter; the covariance is cut down to them, in this order.
     """
 
-    def __init__(self, knowledge: Knowledge, stated: CriterionLike, parameters: Any = None) -> None:
+    def __init__(
+        self, knowledge: Knowledge, stated: CriterionLike, parameters: Names | None = None
+    ) -> None:
         self.model, self.stated = knowledge.model, snapshot(stated)
         self.kept = [self.model.free.index(i) for i in self.model.locate_parameters(parameters)]
         self.predicts = isinstance(stated, PredictionVariance)
@@ -116,8 +118,8 @@ class Criterion:
         draws = {name: value.expand(1024, -1) for name, value in values.items()}
         x = self.model.emulator.input_space.from_unit(self.x)
         predictor = Predictor(self.model, data, draws, "bayes")
-        mean, variance = predictor.components(x, self.responses, self.stated.quantity)
-        return float(mean.var(0).mean() + variance.mean())
+        each = predictor.components(x, self.responses, self.stated.quantity)
+        return float(each.mean.var(0).mean() + each.variance.mean())
 
     def utility(self, value: Tensor) -> Tensor:
         """Larger is better. The logarithm keeps BoTorch's tolerances meaningful at any scale."""

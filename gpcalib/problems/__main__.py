@@ -6,9 +6,9 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from gpcalib.calibration.calibrate import calibrate
-from gpcalib.calibration.model import CalibrationModel
 from gpcalib.emulation.fit import fit_emulator
-from gpcalib.planning.selection import select_responses
+from gpcalib.model.calibration_model import CalibrationModel
+from gpcalib.planning.choose.selection import select_responses
 from gpcalib.problems.beam import Beam
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gpcalib.diagnostics.similarity import project
 from gpcalib.kernels.correlation import correlation
-from gpcalib.numerics.gaussian import psd_root
+from gpcalib.numerics.linalg import psd_root
 from gpcalib.numerics.random import Stream, resolve_seed, substream
 
 __all__ = ["Cell", "SuiteProblem", "suite_cells", "suite_problem"]

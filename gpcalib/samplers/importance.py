@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from gpcalib.numerics.gaussian import LOG2_E, LOG_TWO_PI, half_log_det, whiten
+from gpcalib.numerics.gaussian import Gaussian
+from gpcalib.numerics.linalg import LOG2_E, LOG_TWO_PI, eye_like
 
 __all__ = ["QuadraticFeatures", "WeightedSums", "log_sum_exp"]
 
@@ -11,33 +12,32 @@ __all__ = ["QuadraticFeatures", "WeightedSums", "log_sum_exp"]
 class QuadraticFeatures:
     """Writes log N(y; μ, LLᵀ) as features(y) · coefficients(μ, L), so all pairs take one product.
 
-    Vectors are `... x blocks x side`, with independent blocks. The features are taken after
-    whitening by `centre` and `factor`, which should describe all the y; that limits cancellation.
+    Vectors are `... x blocks x side`. The features are taken after whitening by `envelope`, which
+    should describe all the y; that limits cancellation.
     """
 
-    def __init__(self, centre: Tensor, factor: Tensor) -> None:
-        self.centre, self.factor = centre, factor
-        side = centre.shape[-1]
-        self.rows, self.columns = torch.triu_indices(side, side, device=centre.device)
-        self.multiplicity = torch.where(self.rows == self.columns, -0.5, -1.0).to(centre)
-
-    def white(self, y: Tensor) -> Tensor:
-        return whiten(self.factor, (y - self.centre).unsqueeze(-1)).squeeze(-1)
+    def __init__(self, envelope: Gaussian) -> None:
+        self.envelope, self.root = envelope, envelope.colour(eye_like(envelope.covariance))
+        side = self.root.shape[-1]
+        self.rows, self.columns = torch.triu_indices(side, side, device=self.root.device)
+        self.multiplicity = torch.where(self.rows == self.columns, -0.5, -1.0).to(self.root)
 
     def features(self, y: Tensor) -> Tensor:
-        white = self.white(y)
+        white = self.envelope.scores(y)
         products = white[..., self.rows] * white[..., self.columns] * self.multiplicity
         return torch.cat([products, white, torch.ones_like(y[..., :1])], -1)
 
-    def coefficients(self, mean: Tensor, factor: Tensor) -> tuple[Tensor, Tensor]:
+    def coefficients(self, node: Gaussian) -> tuple[Tensor, Tensor]:
         """Each block's coefficients, and the size of the terms that cancel in a log density."""
-        side = mean.shape[-1]
-        mapping = torch.linalg.solve_triangular(factor, self.factor, upper=False)
-        offset = whiten(factor, (mean - self.centre).unsqueeze(-1))
-        precision, linear = mapping.mT @ mapping, (mapping * offset).sum(-2)
+        side, mapping, offset = (
+            self.root.shape[-1],
+            node.whiten(self.root),
+            node.scores(self.envelope.mean),
+        )
+        precision, linear = mapping.mT @ mapping, -(mapping * offset.unsqueeze(-1)).sum(-2)
         upper = (self.rows * side + self.columns).expand(*precision.shape[:-2], -1)
         products = precision.flatten(-2).gather(-1, upper).expand(*linear.shape[:-1], -1)
-        level = -0.5 * (offset.square().sum((-2, -1)) + side * LOG_TWO_PI) - half_log_det(factor)
+        level = -0.5 * (offset.square().sum(-1) + side * LOG_TWO_PI) - node.half_log_det
         size = precision.diagonal(dim1=-2, dim2=-1).sum((-2, -1))
         return torch.cat([products, linear, level.unsqueeze(-1)], -1), size
 
@@ -65,7 +65,7 @@ class WeightedSums:
         """Turns `len(rows) x nodes` log weights into weights, in place, on the sums' scale."""
         top = torch.maximum(self.top[rows], log_weight.amax(-1))
         shrink = (self.top[rows] - top).exp()
-        weight = _exp_(log_weight.sub_(top[:, None].to(log_weight)))
+        weight = _exp_(log_weight.sub_(top[:, None]))
         self.sums[rows] *= shrink[:, None, None]
         squares = torch.linalg.vector_norm(weight, dim=-1).square()
         self.squares[rows] = self.squares[rows] * shrink.square() + squares

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gpcalib.numerics.batching import chunk_size, in_chunks
-from gpcalib.numerics.gaussian import cholesky, half_log_det, inverse_root
+from gpcalib.numerics.linalg import cholesky, half_log_det, inverse_root
 from gpcalib.numerics.random import Stream
 from gpcalib.samplers.partition import least_points, partition
 

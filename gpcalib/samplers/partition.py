@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gpcalib.numerics.batching import chunk_size, in_chunks
-from gpcalib.numerics.gaussian import eye_like
+from gpcalib.numerics.linalg import eye_like
 
 __all__ = ["least_points", "partition"]
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpcalib.numerics.gaussian import cholesky, covariance_of, inverse_root
+from gpcalib.numerics.linalg import cholesky, covariance_of, inverse_root
 from gpcalib.numerics.random import Stream
 from gpcalib.samplers.mixture import Mixture
 

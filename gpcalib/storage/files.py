@@ -5,14 +5,19 @@ import json
 import os
 import shutil
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import safetensors
 import safetensors.torch
 import torch
+from gpytorch.kernels import Kernel
 from torch import Tensor
 
+from gpcalib.emulation.wrappers import Source
+from gpcalib.model.calibration_model import Constraint
+from gpcalib.model.term import Term
 from gpcalib.storage.migrations import migrate
 from gpcalib.storage.objects import KINDS, Supplied, describe, rebuild
 from gpcalib.storage.tree import flatten, unflatten
@@ -22,11 +27,11 @@ __all__ = ["FORMAT_VERSION", "load", "save"]
 FORMAT_VERSION = 2
 
 
-def save(item: Any, path: str | os.PathLike[str]) -> None:
+def save(item: object, path: str | os.PathLike[str]) -> None:
     """Write an emulator, model, posterior, forecast, ranking or other plan to `path`.
 
     A file already there is replaced only once the new one is whole. Code is never stored, so a
-    wrapped simulator, a GPyTorch kernel or a constraint must be handed to `load` again.
+    wrapped simulator, a GPyTorch kernel, a constraint or a term must be handed to `load` again.
     """
     if type(item) not in KINDS.values() or not type(item).__module__.startswith("gpcalib"):
         kinds = "an emulator, model, posterior or plan"
@@ -52,10 +57,11 @@ def save(item: Any, path: str | os.PathLike[str]) -> None:
 def load(
     path: str | os.PathLike[str],
     *,
-    source: Any = None,
-    kernel: Any = None,
-    discrepancy_kernel: Any = None,
-    constraint: Any = None,
+    source: Source | None = None,
+    kernel: Kernel | None = None,
+    discrepancy_kernel: Kernel | None = None,
+    constraint: Constraint | None = None,
+    terms: Sequence[Term] | None = None,
     device: torch.device | str = "cpu",
 ) -> Any:
     """Read what `save` wrote. No code in the file is run.
@@ -64,7 +70,7 @@ def load(
         source: the function or BoTorch model that `as_emulator` wrapped, if any. It is checked
             against the saved responses.
         kernel, discrepancy_kernel: any GPyTorch kernels, as they were first given.
-        constraint: the model's constraint, if it had one.
+        constraint, terms: the model's, if it had any.
 
     Raises:
         ValueError: if the file is damaged or from a newer release, or needs one of the above.
@@ -84,7 +90,7 @@ def load(
         )
     if metadata.get("sha256") != _checksum(metadata.get("tree", ""), tensors):
         raise ValueError(f"{path} is damaged: its contents do not match its checksum")
-    supplied = Supplied(source, kernel, discrepancy_kernel, constraint)
+    supplied = Supplied(source, kernel, discrepancy_kernel, constraint, terms)
     tensors = {name: tensor.to(device) for name, tensor in tensors.items()}
     tree = json.loads(metadata["tree"])
     return unflatten(

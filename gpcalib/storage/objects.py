@@ -7,18 +7,18 @@ import pandas as pd
 import torch
 from torch.distributions import Distribution, Transform
 
-from gpcalib.calibration.discrepancy import Discrepancy
-from gpcalib.calibration.model import CalibrationModel
 from gpcalib.calibration.posterior import Estimates, Posterior
-from gpcalib.data.space import Space
-from gpcalib.emulation.estimation import Group, Recipe, Training, condition
-from gpcalib.emulation.fitted import FittedEmulator, Labels
+from gpcalib.data.columns import Outputs, Space
+from gpcalib.emulation.gp.estimation import Group, Recipe, Training, condition
+from gpcalib.emulation.gp.fitted import FittedEmulator, Labels
 from gpcalib.emulation.wrappers import WrappedEmulator
-from gpcalib.planning.budget import Front
-from gpcalib.planning.design import Plan
-from gpcalib.planning.forecast import Forecast
-from gpcalib.planning.ranking import Entry, Ranking
-from gpcalib.planning.robustness import Robustness
+from gpcalib.model.calibration_model import CalibrationModel
+from gpcalib.model.discrepancy import Discrepancy
+from gpcalib.planning.choose.front import Front
+from gpcalib.planning.choose.ranking import Entry, Ranking
+from gpcalib.planning.choose.robustness import Robustness
+from gpcalib.planning.choose.settings import Plan
+from gpcalib.planning.forecast.result import Forecast
 from gpcalib.samplers.adaptive import SamplerRecord
 from gpcalib.storage.distributions import describe_distribution, rebuild_distribution
 from gpcalib.storage.tree import Fields
@@ -53,6 +53,7 @@ class Supplied(NamedTuple):
     kernel: Any
     discrepancy_kernel: Any
     constraint: Any
+    terms: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +78,12 @@ def describe(item: Any) -> tuple[str, Fields]:
     if isinstance(item, FittedEmulator):
         recipe = item.recipe._replace(kernel=_text_or_code(item.recipe.kernel, "kernel"))
         fits = [[f.responses, f.process.raw, f.sigma, f.shrinkage] for f in item.fits]
-        labels, runs = item.labels._asdict(), item.runs._asdict()
+        spaces = {"input_space": item.input_space, "parameter_space": item.parameter_space}
+        labels = spaces | {
+            "responses": item.responses,
+            "standardisation": (item.centre, item.scale),
+        }
+        runs = item.runs._asdict()
         return kind, {"labels": labels, "runs": runs, "recipe": recipe._asdict(), "fits": fits}
     if isinstance(item, WrappedEmulator):
         names: tuple[str, ...] = "input_space", "parameter_space", "responses", "centre", "scale"
@@ -87,7 +93,8 @@ def describe(item: Any) -> tuple[str, Fields]:
         # The defaults are written out, so that a later release's cannot change the model.
         code = _text_or_code(item.constraint, "constraint")
         rest = {"emulator": item.emulator, "constraint": code, "stated": item.stated}
-        return kind, item.resolved() | rest
+        terms = {"terms": _Code("terms") if item.terms else (), "sites": list(item.sites)}
+        return kind, item.resolved() | rest | terms
     if isinstance(item, pd.DataFrame):
         return kind, {
             "data": torch.tensor(item.to_numpy()),
@@ -120,13 +127,18 @@ def rebuild(kind: str, fields: Fields, supplied: Supplied) -> Any:
             Group(own, condition(runs, recipe, own, raw), *rest)
             for own, raw, *rest in fields["fits"]
         ]
-        return FittedEmulator(Labels(**fields["labels"]), runs, recipe, fits)
+        stored = fields["labels"]
+        outputs = Outputs(stored["responses"], *stored["standardisation"])
+        labels = Labels(stored["input_space"], stored["parameter_space"], outputs)
+        return FittedEmulator(labels, runs, recipe, fits)
     if kind == "wrapped emulator":
         return _rewrap(fields)
     if kind == "table":
         fields["data"] = fields["data"].cpu().numpy()
     if kind == "model":
-        stated, model = fields.pop("stated"), CalibrationModel(**fields)
+        stated, sites, model = fields.pop("stated"), fields.pop("sites"), CalibrationModel(**fields)
+        if sites not in (None, list(model.sites)):
+            raise ValueError("terms have other unknowns than those that were saved")
         model.stated = stated or model.stated
         return model
     if kind == "posterior":
@@ -141,5 +153,5 @@ def _rewrap(fields: Fields) -> WrappedEmulator:
     unlike = fingerprint is not None and not emulator.resembles(fingerprint, _SAME_SOURCE)
     if unlike or change.abs().max() > _SAME_SOURCE:
         raise ValueError("source gives other responses than the one that was saved")
-    emulator.centre, emulator.scale = centre, scale
+    emulator.outputs = Outputs(emulator.responses, centre, scale)
     return emulator

@@ -291,7 +291,7 @@ def test_measuring_a_twin_response_is_not_counted_as_fresh_evidence():
         discrepancy=gc.Discrepancy(),
         noise_sd=0.01,
     )
-    close(model.pattern, [[1, -1, 0], [-1, 1, 0], [0, 0, 1]])
+    close(model.resolved_discrepancy().pattern, [[1, -1, 0], [-1, 1, 0], [0, 0, 1]])
     x = np.linspace(0, 1, 8)
     a = 0.3 * (1 + x) + np.sin(4 * x)
     one, two = (gc.calibrate(model, x, y) for y in ({"a": a}, {"a": a, "b": -2 * a}))

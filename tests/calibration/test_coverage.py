@@ -1,33 +1,25 @@
 """Quick, seeded versions of the studies in docs/validation.md."""
 
 import itertools
-from pathlib import Path
 
 import numpy as np
 import pytest
 from scipy import stats
 
 import gpcalib as gc
+from scripts.studies import calibration as study
 from tests.reference import within
 
 
-@pytest.fixture
-def study(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")
-    import validate_calibration
-
-    return validate_calibration
-
-
 @pytest.mark.parametrize("r", [3, 8])
-def test_ranks_are_uniform_under_the_default_model(study, r):
+def test_ranks_are_uniform_under_the_default_model(r):
     ranks = np.array([[row["rank"] for row in study.one_rank(r, seed)] for seed in range(20)])
     squares = (stats.norm.ppf(ranks.clip(1e-3, 1 - 1e-3)) ** 2).mean(1)
     within(squares.mean(), 1, squares.std() / 20**0.5)
     assert stats.kstest(ranks[:, 0], "uniform").pvalue > 1e-3
 
 
-def test_intervals_cover_when_the_model_is_wrong_and_still_inform(study):
+def test_intervals_cover_when_the_model_is_wrong_and_still_inform():
     rows = [row for seed in range(15) for row in study.one_wrong_model(study.FRESH + seed)]
     default, bare = (
         [row for row in rows if row["model"] == name] for name in ("default", "no discrepancy")
@@ -51,7 +43,7 @@ def test_most_of_the_real_beams_intervals_hold_the_truth(beam, beam_model):
     ("name", "reference"),
     [("small", [0.65]), ("wiffle_ball", [9.81]), ("tower_ball_drop", [0.64, 10.34])],
 )
-def test_outside_data_sets(study, data_folder, name, reference):
+def test_outside_data_sets(data_folder, name, reference):
     runs, measured = study.read_data(data_folder, name)
     posterior = gc.calibrate(gc.CalibrationModel(gc.fit_emulator(*runs)), **measured)
     assert posterior.ess.min() >= 400

@@ -127,7 +127,9 @@ def test_state_travels_through_state_dict(emulator, kind):
     assert bool(state) == (kind not in ("function", "numpy", "one run"))
     twin = copy.deepcopy(emulator)
     model = gc.CalibrationModel(twin)
-    twin.load_state_dict({k: 1.05 * v if v.is_floating_point() else v for k, v in state.items()})
+    twin.load_state_dict(
+        {k: v + 0.1 if "raw_" in k or "weight" in k else v for k, v in state.items()}
+    )
     assert bool(state) != torch.allclose(twin.posterior(X).mean, before, 0, 1e-9)
     close(model.emulator.posterior(X).mean, before, 1e-12)
     twin.load_state_dict(state)

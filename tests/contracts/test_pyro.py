@@ -100,7 +100,8 @@ def test_pyros_potential_is_ours_for_joint_and_hyperparameter_priors():
     values, log_prior = program.unknowns.decode(
         torch.cat([start[n] for n in program.unknowns.priors])
     )
-    close(-potential(start), log_prior + program.log_likelihood(values))
+    jacobian = 3 * model.emulator.scale.log().sum()  # the site is in the user's units
+    close(-potential(start), log_prior + program.log_likelihood(values) - jacobian)
 
 
 @pytest.mark.parametrize("name", ["AutoGaussian", "AutoStructured", "AutoNormalMessenger"])

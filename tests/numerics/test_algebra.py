@@ -3,12 +3,13 @@ import pytest
 import torch
 from scipy import optimize, stats
 
-from gpcalib.numerics.gaussian import cholesky, log_density, whiten
+from gpcalib.numerics.gaussian import Gaussian
+from gpcalib.numerics.linalg import cholesky, whiten
 from gpcalib.numerics.optimise import minimise
 from gpcalib.numerics.quadrature import integrate
 from gpcalib.numerics.random import Stream
 from gpcalib.samplers.importance import QuadraticFeatures
-from tests.reference import close
+from tests.reference import close, condition
 
 CPU = torch.device("cpu")
 
@@ -24,9 +25,28 @@ def test_log_density_and_its_gradient():
         [stats.multivariate_normal(cov=c).logpdf(r) for r, c in zip(rs, covariance, strict=True)]
         for rs in residual
     ]
-    close(log_density(residual, covariance), np.array(expected))
+    close(Gaussian(-residual, covariance).log_prob(0), np.array(expected))
     inputs = residual.requires_grad_(), covariance.requires_grad_()
-    assert torch.autograd.gradcheck(lambda r, c: log_density(r, (c + c.mT) / 2), inputs)
+    assert torch.autograd.gradcheck(lambda r, c: Gaussian(r, (c + c.mT) / 2).log_prob(0), inputs)
+
+
+def test_conditioning_pools_independent_blocks_and_leaves_one_out():
+    stream, blocks = Stream(2, CPU), covariances(2, 3)
+    mean, y, loading = stream.normal(2, 3), stream.normal(2, 3), stream.normal(4, 6)
+    within = torch.block_diag(*blocks)
+    cross, own = within @ loading.mT, loading @ within @ loading.mT + torch.eye(4)
+    joint = torch.cat([torch.cat([within, cross], 1), torch.cat([cross.mT, own], 1)]).numpy()
+    expected = condition(
+        np.r_[mean.flatten(), np.ones(4)], joint, np.arange(6), y.flatten().numpy()
+    )
+    targets = Gaussian(torch.ones(2, 2), torch.stack([own[:2, :2], own[2:, 2:]]))
+    found = Gaussian(mean, blocks).condition(y, targets, cross.view(2, 3, 4))
+    close(found.mean.flatten(), expected[0][6:])
+    close(found.covariance[1], expected[1][8:, 8:])
+
+    expected = condition(mean[1].numpy(), blocks[1].numpy(), [0, 2], y[1, [0, 2]].numpy())
+    found = Gaussian(mean, blocks).leave_one_out(y)
+    close([found[0][1, 1], found[1][1, 1]], [expected[0][1], expected[1][1, 1]])
 
 
 def test_jitter_goes_only_to_members_that_need_it():
@@ -48,10 +68,10 @@ def test_quadratic_features_give_every_pair_of_data_and_node():
         Stream(2, CPU).normal(3, 2, 4),
         covariances(3, 2, 4),
     )
-    quadratic = QuadraticFeatures(y.mean(0), cholesky(covariance.mean(0)))
+    quadratic = QuadraticFeatures(Gaussian(y.mean(0), covariance.mean(0)))
     found = (
         quadratic.features(y).flatten(1)
-        @ quadratic.coefficients(mean, cholesky(covariance))[0].flatten(1).mT
+        @ quadratic.coefficients(Gaussian(mean, covariance))[0].flatten(1).mT
     )
     close(
         found, torch.distributions.MultivariateNormal(mean, covariance).log_prob(y[:, None]).sum(-1)

@@ -1,0 +1,1 @@
+"""The Gaussian processes that `fit_emulator` fits (Module 1)."""

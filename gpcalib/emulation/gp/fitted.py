@@ -1,0 +1,277 @@
+"""The emulator that `fit_emulator` returns."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import pandas as pd
+import torch
+from gpytorch.likelihoods import MultitaskGaussianLikelihood
+from gpytorch.models import GP
+from torch import Tensor
+
+from gpcalib.data.columns import Outputs, Space
+from gpcalib.emulation.base import Emulator, Moments
+from gpcalib.emulation.gaussian_model import GaussianModel
+from gpcalib.emulation.gp.estimation import Group, Recipe, Training, condition, estimate
+from gpcalib.emulation.gp.runs import distinct_rows
+from gpcalib.emulation.validation import CrossValidation
+from gpcalib.kernels.separable import SeparableKernel
+from gpcalib.numerics.copying import snapshot
+
+__all__ = ["FittedEmulator", "Labels"]
+
+
+class Labels(NamedTuple):
+    """The names and units of a fitted emulator: the first arguments of `Emulator`."""
+
+    input_space: Space
+    parameter_space: Space
+    outputs: Outputs
+
+
+class GroupKernel(torch.nn.Module):
+    """One group's fitted Σ⊗R over `[x, θ]`, on the unit scale and standardised, with its nugget."""
+
+    log_nugget: Tensor
+    shrinkage: Tensor
+
+    def __init__(self, fit: Group) -> None:
+        super().__init__()
+        raw = fit.process.raw
+        self.kernel = SeparableKernel(fit.process.family.module(raw[:-1]), len(fit.responses)).to(
+            raw
+        )
+        self.kernel.sigma = fit.sigma
+        self.register_buffer("log_nugget", raw[-1:].clone())
+        self.register_buffer("shrinkage", raw.new_tensor(fit.shrinkage))
+        self.requires_grad_(False)
+
+
+class FittedEmulator(Emulator, GP):
+    """Independent groups of responses, each a Σ⊗R Gaussian process (Eq. 2) given the runs.
+
+    Attributes:
+        kernels: for each of the `groups`, a module whose `kernel` is its `SeparableKernel`. They
+            are the state. As in GPyTorch, an edit to them takes effect after `train()` or `eval()`.
+    """
+
+    def __init__(
+        self, labels: Labels, runs: Training, recipe: Recipe, fits: Sequence[Group]
+    ) -> None:
+        super().__init__(*labels, [])
+        self.runs, self.recipe = runs, recipe
+        self._adopt(list(fits))
+        self.register_load_state_dict_post_hook(FittedEmulator._finish_loading)
+
+    @property
+    def labels(self) -> Labels:
+        return Labels(self.input_space, self.parameter_space, self.outputs)
+
+    def _adopt(self, fits: list[Group]) -> None:
+        """`fits` holds the factorisations that the kernels imply, and is never changed in place."""
+        self.fits, self.groups = fits, [fit.responses for fit in fits]
+        self.kernels: Any = torch.nn.ModuleList(map(GroupKernel, fits))
+        self._factored_at = self._kernel_values()
+
+    def _kernel_values(self) -> Tensor:
+        return torch.cat([value.flatten() for value in self.kernels.state_dict().values()])
+
+    def _needed(self, responses: Sequence[int]) -> tuple[list[Group], list[int], list[int]]:
+        """The groups that hold `responses`, and where each response lies in and among them."""
+        fits = [fit for fit in self.fits if not set(fit.responses).isdisjoint(responses)]
+        stacked = [(j, number) for number, fit in enumerate(fits) for j in fit.responses]
+        place = {j: (position, number) for position, (j, number) in enumerate(stacked)}
+        return fits, [place[j][0] for j in responses], [place[j][1] for j in responses]
+
+    def mean(self, x: Tensor, theta: Tensor, responses: Sequence[int]) -> Tensor:
+        fits, position, _ = self._needed(responses)
+        return torch.cat([fit.process.mean(x, theta).mT for fit in fits], -2)[..., position, :]
+
+    def moments(
+        self, x: Tensor, theta: Tensor, responses: Sequence[int], *, nugget: bool = True
+    ) -> Moments:
+        fits, position, group = self._needed(responses)
+        total = sum(len(fit.responses) for fit in fits)
+        same = (x.unsqueeze(-2) == x.unsqueeze(-3)).all(-1)
+        means, spatials, rows, before = [], [], [], 0
+        for fit in fits:
+            mean, spatial = fit.process.predict(x, theta)
+            if nugget and not self.recipe.stochastic:
+                spatial = spatial + fit.process.nugget[..., None, None] * same
+            after = before + len(fit.responses)
+            rows.append(torch.nn.functional.pad(fit.sigma, (before, total - after)))
+            means.append(mean.mT)
+            spatials.append(spatial)
+            before = after
+        batch = max((row.shape[:-2] for row in rows), key=len)  # sampled groups have one
+        return Moments(
+            torch.cat(means, -2)[..., position, :],
+            torch.cat([row.expand(*batch, -1, -1) for row in rows], -2)[..., position, :][
+                ..., position
+            ],
+            torch.stack(spatials, -3),
+            torch.tensor(group, device=x.device) if len(fits) > 1 else None,
+        )
+
+    def cost(self, settings: int, responses: Sequence[int]) -> int:
+        def held(fit: Group) -> int:
+            runs = fit.process.runs
+            if runs.crossed:
+                return len(runs.theta) + (len(runs.x) + settings) * fit.process.weights.shape[-1]
+            return len(runs.theta) * settings
+
+        fits = self._needed(responses)[0]
+        return max(map(held, fits)) + len(fits) * settings**2
+
+    def work(self, settings: int, responses: Sequence[int]) -> float:
+        def each(fit: Group) -> float:
+            runs = len(fit.process.runs.theta)
+            solved = runs * (1 if fit.process.runs.crossed else settings)
+            return settings**2 + 2 * runs + solved * (1 + runs / 100)
+
+        return sum(map(each, self._needed(responses)[0]))
+
+    def noise_variance(self) -> Tensor:
+        variance = torch.zeros_like(self.scale)
+        for fit in self.fits:
+            variance[fit.responses] = fit.process.nugget * fit.sigma.diagonal()
+        return variance * self.scale.square()
+
+    def summary(self) -> pd.DataFrame:
+        """Each response's group, nugget sd, and length scales as fractions of each range."""
+        table = pd.DataFrame(index=pd.Index(self.responses, name="response"))
+        owner = {j: number for number, group in enumerate(self.groups) for j in group}
+        table["group"] = [owner[j] for j in range(self.num_outputs)]
+        table["nugget_sd"] = self.noise_variance().sqrt().tolist()
+        if isinstance(self.recipe.kernel, str):
+            scales = torch.stack([self.fits[g].process.raw[:-1].exp() for g in table["group"]])
+            names = self.input_space.names + self.parameter_space.names
+            table[[f"lengthscale[{name}]" for name in names]] = scales.cpu().numpy()
+        return table
+
+    def cross_validate(self) -> CrossValidation:
+        """Leave out each run in turn, in closed form. A run is all the rows with one θ."""
+        errors, variance = (torch.full_like(self.runs.y, torch.nan) for _ in range(2))
+        for fit in self.fits:
+            (_, error), (_, unscaled) = fit.process.held_out()
+            row = fit.process.runs.row
+            cells = row[row >= 0, None], row.new_tensor(fit.responses)
+            errors[cells] = error[row >= 0]
+            variance[cells] = unscaled[row >= 0, None] * fit.sigma.diagonal()
+        simulated = self.outputs.from_unit(self.runs.y)
+        return CrossValidation(
+            self.responses, simulated, errors * self.scale, variance.sqrt() * self.scale, self.scale
+        )
+
+    def subset_output(self, idcs: Sequence[int]) -> "FittedEmulator":
+        kept = self._positions(idcs)
+        labels = self.labels._replace(outputs=self.outputs.select(kept))
+        runs, fits = self.runs._replace(y=self.runs.y[:, kept]), []
+        for fit in self._needed(kept)[0]:
+            inside = [i for i, j in enumerate(fit.responses) if j in kept]
+            members = [kept.index(fit.responses[i]) for i in inside]
+            process = condition(runs, self.recipe, members, fit.process.raw)
+            fits.append(Group(members, process, fit.sigma[inside][:, inside], fit.shrinkage))
+        sharing = self.recipe.groups
+        sharing = sharing if isinstance(sharing, str) else [fit.responses for fit in fits]
+        return FittedEmulator(labels, runs, self.recipe._replace(groups=sharing), fits).to(
+            self.dtype
+        )
+
+    def condition_on_observations(
+        self, X: Tensor, Y: Tensor, noise: Tensor | None = None
+    ) -> GaussianModel:
+        """Add runs, keeping the hyperparameters. The result can be calibrated in its turn.
+
+        With `noise`, batches or gradients, the result is a plain BoTorch model.
+        """
+        general = super().condition_on_observations(X, Y, noise)
+        if noise is not None or general.batch_shape or X.requires_grad:
+            return general
+        added = *self.split(X.to(self.scale)), self.outputs.to_unit(Y.detach().to(self.scale))
+        runs = Training(*map(torch.cat, zip(self.runs, added, strict=True)))
+        fits = [
+            fit._replace(process=condition(runs, self.recipe, fit.responses, fit.process.raw))
+            for fit in self.fits
+        ]
+        return FittedEmulator(self.labels, runs, self.recipe, fits).to(self.dtype)
+
+    def private_copy(self) -> Self:
+        twin = self.own_copy()
+        twin._adopt(self.fits)
+        return twin
+
+    def train(self, mode: bool = True) -> Self:
+        if not self._kernel_values().equal(self._factored_at):
+            self._factor_again(self._units())
+        return super().train(mode)
+
+    def _units(self) -> Tensor:
+        return torch.cat([self.input_space.width, self.parameter_space.width, self.scale])
+
+    def _factor_again(self, units: Tensor) -> None:
+        """From the kernels, which were fitted to columns with these widths and spreads."""
+        widths, spreads = (units / self._units()).tensor_split([self.bounds.shape[-1]])
+        family, fits = self.recipe.family(self.runs), []
+        pattern = distinct_rows(self.runs.y.isnan().mT)[1].tolist()
+        for group, own in zip(self.groups, self.kernels, strict=True):
+            raw = family.read(own.kernel.spatial).to(widths)
+            raw = torch.cat(
+                [raw + widths.log() if isinstance(self.recipe.kernel, str) else raw, own.log_nugget]
+            )
+            sigma = own.kernel.sigma * spreads[group, None] * spreads[group]
+            # Responses that are missing from different runs cannot share a factorisation.
+            for kind in sorted({pattern[j] for j in group}):
+                inside = [i for i, j in enumerate(group) if pattern[j] == kind]
+                process = condition(
+                    self.runs, self.recipe, members := [group[i] for i in inside], raw
+                )
+                fits.append(Group(members, process, sigma[inside][:, inside], float(own.shrinkage)))
+        self._adopt(fits)
+
+    def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, *_: Any) -> None:
+        members = [j for group in self.groups for j in group]
+        owners = [number for number, group in enumerate(self.groups) for _ in group]
+        destination[f"{prefix}groups"] = torch.tensor([members, owners])
+        destination[f"{prefix}units"] = self._units()
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        """As in BoTorch, the state is the hyperparameters, and the emulator keeps its own runs.
+
+        This makes fresh kernels for the state's groups, which torch then fills.
+        """
+        own: dict[str, Tensor] = {}
+        self._save_to_state_dict(own, prefix)
+        (members, owners), units = (state.get(name, value) for name, value in own.items())
+        if (len(members), len(units)) != (self.num_outputs, len(self._units())):
+            raise RuntimeError("the state is of an emulator with other columns")
+        groups = [members[owners == number].tolist() for number in owners.unique()]
+        identity = torch.eye(self.num_outputs).to(self.scale)
+        blank = (self.fits[0]._replace(responses=g, sigma=identity[g][:, g]) for g in groups)
+        self.kernels = torch.nn.ModuleList(
+            map(GroupKernel, self.fits if groups == self.groups else blank)
+        )
+        self.groups, self._loaded_units = groups, units.to(self.scale)
+        super()._load_from_state_dict(
+            {k: v for k, v in state.items() if k not in own}, prefix, *rest
+        )
+
+    def _finish_loading(self, _: Any) -> None:
+        self._factor_again(self._loaded_units)
+
+    def _move(self, device: torch.device) -> None:
+        units = self._units().to(device)
+        super()._move(device)
+        self.runs = Training(*(part.to(device) for part in self.runs))
+        self.kernels = snapshot(self.kernels).to(device)
+        self._factor_again(units)
+
+    @property
+    def likelihood(self) -> MultitaskGaussianLikelihood:
+        """For building the `ExactMarginalLogLikelihood` that `fit_gpytorch_mll` takes."""
+        return MultitaskGaussianLikelihood(self.num_outputs)
+
+    def custom_fit(self, mll: Any, **_: Any) -> Any:
+        """BoTorch's `fit_gpytorch_mll` calls this, to repeat Module 1 on the current runs."""
+        self._adopt(estimate(self.runs, self.recipe, self.responses))
+        return mll.eval()

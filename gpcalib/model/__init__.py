@@ -1,0 +1,1 @@
+"""The statistical model: priors, the terms beside the simulator, and their likelihood."""

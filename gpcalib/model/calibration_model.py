@@ -1,0 +1,286 @@
+"""The one statement of a problem, for planning and for calibration."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+import torch
+from pyro.distributions import Uniform
+from torch import Tensor
+from torch.distributions import Distribution
+
+from gpcalib.data.display import Tabular
+from gpcalib.data.names import Names, check_distinct, listing, locate
+from gpcalib.data.tables import PerName, by_name, named
+from gpcalib.emulation.base import Emulator
+from gpcalib.model.discrepancy import Discrepancy, SeparableDiscrepancy
+from gpcalib.model.noise import Noise
+from gpcalib.model.priors import Belief, Prior, Unknowns, Values, read_belief
+from gpcalib.model.term import Site, Term
+from gpcalib.numerics.copying import snapshot
+from gpcalib.numerics.linalg import covariance_of
+from gpcalib.numerics.random import sobol_normal, substream
+
+__all__ = ["CalibrationModel"]
+
+Constraint = Callable[[Mapping[str, Tensor]], Tensor]
+
+_MARGIN = 0.1  # of the simulated range: how far past it a prior is still ordinary
+_LEAST_FEASIBLE = 0.01
+
+
+class CalibrationModel(Tabular):
+    """y(x) = η(x, θ) + δ(x) + ε (Eq. 1), with the beliefs about each term.
+
+    Args:
+        emulator: η, from `fit_emulator` or `as_emulator`.
+        prior: a mapping from parameter names to torch or Pyro distributions, or to numbers, which
+            hold a parameter fixed. Unstated ones are uniform over the simulated range. Or one
+            joint distribution of all the parameters, in the emulator's order.
+        discrepancy: beliefs about δ, or `None` to leave it out.
+        noise_sd: one value, or a mapping by response, of numbers or distributions. Unstated ones
+            are log-normal, with a median of 3% of the response's spread.
+        constraint: maps `{name: tensor}` to a Boolean tensor that says which θ are possible,
+            such as `lambda p: p["inner"] < p["outer"]`. The prior is truncated to those.
+        terms: your own further parts of the model, each a subclass of `Term`.
+    """
+
+    @torch.inference_mode(False)
+    def __init__(
+        self,
+        emulator: Emulator,
+        *,
+        prior: PerName[Belief] = None,
+        discrepancy: Discrepancy | None = Discrepancy(),  # noqa: B008 (it is immutable)
+        noise_sd: PerName[Belief] = None,
+        constraint: Constraint | None = None,
+        terms: Sequence[Term] = (),
+    ) -> None:
+        if not isinstance(emulator, Emulator):
+            raise TypeError("emulator must come from fit_emulator or as_emulator")
+        if not isinstance(discrepancy, Discrepancy | None):
+            raise TypeError(f"discrepancy must be a Discrepancy or None, not {discrepancy!r}")
+        emulator = emulator.private_copy()
+        self.emulator, self.discrepancy, self.constraint = (
+            emulator,
+            discrepancy,
+            snapshot(constraint),
+        )
+        self.device = emulator.scale.device
+        self.parameters, self.responses = emulator.parameter_space.names, emulator.responses
+        if not isinstance(terms, Sequence) or not all(isinstance(term, Term) for term in terms):
+            raise TypeError(f"terms must be a list of instances of Term, not {terms!r}")
+        self.separable = SeparableDiscrepancy(discrepancy, emulator) if discrepancy else None
+        self.noise, self.terms = Noise(noise_sd, emulator), tuple(map(snapshot, terms))
+        self.all_terms = [*filter(None, [self.separable]), self.noise, *self.terms]
+        sites = [("theta", Site(self._read_prior(prior), "parameter"))]
+        sites += [site for term in self.all_terms for site in term.sites(emulator).items()]
+        own = [name for term in self.terms for name in term.priors()]
+        check_distinct([*(name for name, _ in sites), "measurements", "evidence"], "terms")
+        check_distinct([*own, *self.parameters], "terms and parameters together")
+        self.sites = dict(sites)
+        self.priors = {name: site.prior for name, site in sites}
+        self.free = sorted(self.priors["theta"].free)
+        if not self.free:
+            raise ValueError("prior holds every parameter fixed, so there is nothing to calibrate")
+        self._check_range()
+        joint = isinstance(self.priors["theta"].beliefs, Distribution)
+        self.stated = {
+            "prior": snapshot(
+                prior if joint else named(prior, self.parameters, "prior", "parameter")
+            ),
+            "discrepancy": discrepancy and discrepancy.by_name(emulator),
+            "noise_sd": snapshot(named(noise_sd, self.responses, "noise_sd", "response")),
+        }
+
+    def resolved(self) -> dict[str, Any]:
+        """The beliefs with their defaults written out, as arguments for the constructor."""
+        return {
+            "prior": self.priors["theta"].beliefs,
+            "discrepancy": self.resolved_discrepancy(),
+            "noise_sd": self.priors["noise_sd"].beliefs,
+        }
+
+    def replace(self, **changes: Any) -> "CalibrationModel":
+        """A copy with some of the constructor's arguments changed.
+
+        With another emulator, stated beliefs follow their names, and the rest take its defaults.
+        """
+        kept: dict[str, Any] = {
+            "emulator": self.emulator,
+            "constraint": self.constraint,
+            "terms": self.terms,
+        }
+        if "emulator" not in changes:
+            model = CalibrationModel(**kept | self.resolved() | changes)
+            model.stated |= {name: v for name, v in self.stated.items() if name not in changes}
+            model.discrepancy = changes.get("discrepancy", self.discrepancy)
+            return model
+        model = CalibrationModel(**kept | self.stated | changes)
+        joint = isinstance(self.priors["theta"].beliefs, Distribution) and "prior" not in changes
+        if joint and model.parameters != self.parameters:
+            raise ValueError(
+                f"prior is a joint distribution of {listing(self.parameters)}, but emulator has "
+                f"{listing(model.parameters)}; give the prior again, in that order"
+            )
+        return model
+
+    @cached_property
+    def dependent(self) -> Tensor:
+        """`m x m`: whether two responses' measurements are correlated, given θ and φ."""
+        linked = torch.eye(len(self.responses), dtype=torch.bool)
+        for term in self.all_terms:
+            linked |= term.links()
+        for group in map(torch.tensor, self.emulator.groups):
+            linked[group[:, None], group] = True
+        return linked
+
+    def resolved_discrepancy(self) -> Discrepancy | None:
+        """The discrepancy with its defaults written out."""
+        return self.separable.resolved() if self.separable else None
+
+    @cached_property
+    def white(self) -> bool:
+        """Whether all the measurements are independent, so that no matrix need be built."""
+        smooth = self.separable or any(term.provides("covariance") for term in self.terms)
+        return self.emulator.exact and not smooth
+
+    def labels(self, along: str) -> tuple[str, ...]:
+        """The names that go with `Site.along`."""
+        inputs = self.emulator.input_space.names
+        return {"parameter": self.parameters, "response": self.responses, "input": inputs}[along]
+
+    def unknowns(self, responses: Sequence[int], noisy: Sequence[int]) -> Unknowns:
+        """What measuring `responses` depends on, when the `noisy` ones have the model's noise."""
+        priors = dict(self.priors)
+        for term in self.all_terms:
+            for name, positions in term.involved(responses, noisy).items():
+                priors[name] = priors[name].only(positions)
+        return Unknowns(priors)
+
+    def log_evidence(self, values: Values) -> Tensor | None:
+        """Of the terms' other data, if they have any."""
+        terms = (term for term in self.terms if term.provides("log_evidence"))
+        parts = [term.log_evidence(term.scalars(values, self.emulator, 0)) for term in terms]
+        return torch.stack(torch.broadcast_tensors(*parts)).sum(0) if parts else None
+
+    def constrained(self, log_prob: Tensor, theta: Tensor) -> Tensor:
+        """Minus infinity where it is undefined, or θ breaks the constraint."""
+        possible = ~log_prob.isnan()
+        if self.constraint is not None:
+            possible = possible & self.feasible(theta)
+        return torch.where(possible, log_prob, -torch.inf)
+
+    def locate_parameters(self, wanted: Names | None) -> list[int]:
+        """The positions of some uncertain parameters; `None` means all of them."""
+        if wanted is None:
+            return self.free
+        positions = locate(wanted, self.parameters, "parameters", "parameter")
+        if not positions or not set(positions) <= set(self.free):
+            raise ValueError(f"parameters must name some that are not held fixed, not {wanted!r}")
+        return positions
+
+    def feasible(self, theta: Tensor) -> Tensor:
+        """Whether each θ meets the constraint."""
+        if self.constraint is None:
+            return torch.ones(theta.shape[:-1], dtype=torch.bool, device=self.device)
+        met = self.constraint(dict(zip(self.parameters, theta.unbind(-1), strict=True)))
+        if not isinstance(met, Tensor) or met.dtype != torch.bool or met.shape != theta.shape[:-1]:
+            raise ValueError("constraint must return a Boolean tensor shaped like each parameter")
+        return met
+
+    def draw(
+        self, count: int, seed: int, unknowns: Unknowns | None = None, skip: int = 0
+    ) -> Values:
+        """Quasi-random draws from the prior, each `count x length`; `skip` gives further ones."""
+        unknowns = unknowns or Unknowns(self.priors)
+        seed, skip = (substream(seed, skip), 0) if self.constraint else (seed, skip)
+        for total in (count, 4 * count, 32 * count, 256 * count + 1024):
+            scores = sobol_normal(total, unknowns.size, seed, skip).to(self.device)
+            values = unknowns.decode(unknowns.draw(scores, substream(seed, skip)))[0]
+            feasible = self.feasible(values["theta"])
+            if feasible.sum() >= count:
+                kept = feasible.nonzero()[:count, 0] if self.constraint else slice(None)
+                return {name: value.expand(total, -1)[kept] for name, value in values.items()}
+            if total > 1000 and feasible.double().mean() < _LEAST_FEASIBLE:
+                break
+        raise ValueError(f"constraint holds for under {_LEAST_FEASIBLE:.0%} of the prior")
+
+    @cached_property
+    def prior_samples(self) -> Tensor:
+        """Draws of θ from the prior, `n x r`."""
+        return self.draw(8192, 0, Unknowns({"theta": self.priors["theta"]}))["theta"]
+
+    @cached_property
+    def prior_covariance(self) -> Tensor:
+        """`r x r`: in closed form where the distributions give it, and otherwise from draws."""
+        beliefs, drawn = self.priors["theta"].beliefs, covariance_of(self.prior_samples)
+        if self.constraint is None and isinstance(beliefs, torch.distributions.MultivariateNormal):
+            return beliefs.covariance_matrix
+        if self.constraint is None and not isinstance(beliefs, Distribution):
+            return torch.diag(torch.stack(list(map(_variance, beliefs, drawn.diagonal()))))
+        return drawn
+
+    @property
+    def free_sd(self) -> Tensor:
+        """The prior's sd of each uncertain parameter."""
+        return self.prior_covariance.diagonal()[self.free].sqrt()
+
+    def scaled(self, covariance: Tensor) -> Tensor:
+        """A covariance of the uncertain parameters alone, in units of the prior's sds."""
+        return covariance[..., self.free, :][..., self.free] / self.free_sd[:, None] / self.free_sd
+
+    def to_frame(self) -> pd.DataFrame:
+        """The central 95% of each belief."""
+        names = {name: self.labels(site.along) for name, site in self.sites.items() if site.along}
+        names |= {name: ("",) for term in self.terms for name in term.priors()}
+        draws, levels = self.draw(4096, 0), self.prior_samples.new_tensor([0.025, 0.5, 0.975])
+        rows = {
+            (site, name): column.quantile(levels).tolist()
+            for site in names
+            for name, column in zip(names[site], draws[site].mT, strict=True)
+        }
+        return pd.DataFrame(rows, index=["2.5%", "50%", "97.5%"]).T
+
+    def _caption(self) -> str:
+        return "Calibration model " + ("with" if self.discrepancy else "without") + " discrepancy"
+
+    def _read_prior(self, stated: Any) -> Prior:
+        space, count = self.emulator.parameter_space, len(self.parameters)
+        if isinstance(stated, Distribution):
+            joint = read_belief(stated, "prior", self.device, joint=True)
+            assert isinstance(joint, Distribution)
+            if joint.event_shape.numel() != count:
+                raise ValueError(
+                    f"prior describes {joint.event_shape.numel()} values, but there are {count} "
+                    "parameters; give a joint distribution of them all, or a mapping by name"
+                )
+            if joint.event_shape:
+                return Prior(joint, self.device)
+        each = by_name(stated, self.parameters, "prior", "parameter")
+        beliefs = [
+            Uniform(low, high)
+            if belief is None
+            else read_belief(belief, f"prior of {name!r}", self.device)
+            for name, belief, low, high in zip(space.names, each, *space.bounds, strict=True)
+        ]
+        return Prior(beliefs, self.device)
+
+    def _check_range(self) -> None:
+        space = self.emulator.parameter_space
+        outside = ((space.to_unit(self.prior_samples) - 0.5).abs() > 0.5 + _MARGIN).double().mean(0)
+        for name, share, low, high in zip(space.names, outside, *space.bounds, strict=True):
+            if share > 0.5:
+                raise ValueError(
+                    f"prior of {name!r} has {share:.0%} of its mass outside the simulated range "
+                    f"[{low:g}, {high:g}]; check its units, or simulate a wider range"
+                )
+
+
+def _variance(belief: Belief, drawn: Tensor) -> Tensor:
+    try:
+        exact = belief.variance.reshape(()) if isinstance(belief, Distribution) else 0 * drawn
+    except NotImplementedError:
+        return drawn
+    return exact if exact.isfinite() else drawn

@@ -1,0 +1,153 @@
+"""What is measured where, and its arrangement in blocks that are independent of one another."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from scipy.sparse.csgraph import connected_components
+from torch import Tensor
+
+from gpcalib.kernels.kronecker import Cells, take
+
+__all__ = ["Design", "Layout", "check_side", "lay_out"]
+
+_MAX_SIDE = 3000
+_MAX_ENTRIES = 50_000
+
+
+def check_side(side: int) -> None:
+    if side > _MAX_SIDE:
+        raise ValueError(
+            f"{side} distinct measurements depend on one another, and the limit is {_MAX_SIDE}; "
+            "use fewer settings or responses"
+        )
+
+
+class Design(NamedTuple):
+    """N entries, each the mean of `repeats` measurements of one response at one setting."""
+
+    x: Tensor  # (batch x) n x d, on the unit scale
+    response: Tensor
+    setting: Tensor
+    repeats: Tensor
+    known: Tensor  # the standardised variance of the mean, or 0 where the model's noise applies
+
+    @classmethod
+    def crossing(cls, x: Tensor, responses: Sequence[int], count: Tensor | None = None) -> "Design":
+        """Every response at every setting, response by response."""
+        n = x.shape[-2]
+        response = torch.tensor(responses, dtype=torch.long, device=x.device).repeat_interleave(n)
+        setting = torch.arange(n, device=x.device).repeat(len(responses))
+        count = x.new_ones(len(setting)) if count is None else count.to(x)[setting]
+        return cls(x, response, setting, count, torch.zeros_like(count))
+
+    def followed_by(self, later: "Design") -> "Design":
+        x = torch.cat([self.x.expand(*later.x.shape[:-2], -1, -1), later.x], -2)
+        later = later._replace(setting=later.setting + self.x.shape[-2])
+        return Design(x, *map(torch.cat, zip(self[1:], later[1:], strict=True)))
+
+    @property
+    def responses(self) -> list[int]:
+        return self.response.unique().tolist()
+
+    @property
+    def noisy(self) -> list[int]:
+        """The responses whose noise the model states."""
+        return self.response[self.known == 0].unique().tolist()
+
+    def repeat_dof(self, responses: int) -> Tensor:
+        """The degrees of freedom of each response's sum of squares about its means."""
+        extra = (self.repeats - 1) * (self.known == 0)
+        return extra.new_zeros(responses).index_add(0, self.response, extra)
+
+
+class Layout(NamedTuple):
+    """Some of a design's entries, dealt into blocks of one size."""
+
+    entries: Tensor  # blocks x side
+    cells: Cells
+    valid: Tensor | None = None  # false for padding
+    members: Tensor | None = None  # blocks x width: each block's responses, padded with -1
+
+    @classmethod
+    def of(cls, design: Design, local: Tensor, entries: Tensor) -> "Layout":
+        """Any `blocks x side` choice of entries. `local` numbers each entry's response."""
+        return cls(entries, Cells(local[entries], design.setting[entries]))
+
+    @property
+    def values(self) -> int:
+        """How many the blocks' matrices hold."""
+        return self.entries.numel() * self.entries.shape[-1]
+
+    def arrange(self, values: Tensor) -> Tensor:
+        """From `... x N` to `... x blocks x side`."""
+        return self.masked(take(values, self.entries))
+
+    def restore(self, values: Tensor) -> Tensor:
+        """The inverse of `arrange`."""
+        position = (
+            self.entries if self.valid is None else self.entries.where(self.valid, _MAX_ENTRIES)
+        )
+        return take(
+            values.flatten(-2), position.flatten().argsort()[: (position < _MAX_ENTRIES).sum()]
+        )
+
+    def read(self, table: Tensor) -> Tensor:
+        """From `... x responses x settings` to `... x blocks x side`."""
+        return self.masked(self.cells.read(table))
+
+    def by_block(self, values: Tensor) -> Tensor:
+        """From `... x responses` to `... x blocks x width`, padded with zeros."""
+        assert self.members is not None
+        return values[..., self.members] * (self.members >= 0)
+
+    def masked(self, vector: Tensor) -> Tensor:
+        return vector if self.valid is None else vector * self.valid
+
+    def masked_matrix(self, matrix: Tensor) -> Tensor:
+        if self.valid is None:
+            return matrix
+        return matrix * (self.valid[:, :, None] & self.valid[:, None, :])
+
+
+def lay_out(design: Design, local: Tensor, linked: Tensor) -> Layout:
+    """All the entries, in as little padding as the `linked` pairs of responses allow."""
+    if len(local) > _MAX_ENTRIES or design.x.shape[-2] > _MAX_SIDE:
+        raise ValueError(
+            f"x has {design.x.shape[-2]} distinct settings and {len(local)} distinct "
+            f"measurements or candidates; the limits are {_MAX_SIDE} and {_MAX_ENTRIES}"
+        )
+    own = [(local == i).nonzero().squeeze(-1) for i in range(len(linked))]
+    bins = _pack([len(entries) for entries in own], linked)
+    entries = _padded([torch.cat([own[i] for i in responses]) for responses in bins])
+    layout = Layout.of(design, local, entries.clamp_min(0))._replace(
+        valid=entries >= 0 if (entries < 0).any() else None,
+        members=_padded(list(map(local.new_tensor, bins))),
+    )
+    n = int(design.setting.max()) + 1
+    in_turn = torch.arange(n, device=entries.device)
+    if not all(design.setting[each].equal(in_turn) for each in own if len(each)):
+        return layout
+    return layout._replace(cells=Cells.crossing(layout.cells.response[:, ::n], n))
+
+
+def _padded(rows: list[Tensor]) -> Tensor:
+    return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1)
+
+
+def _pack(counts: list[int], linked: Tensor) -> list[list[int]]:
+    """First-fit decreasing: small independent groups share a block of the largest one's size."""
+    labels = connected_components(linked.numpy(), directed=False)[1]
+    groups = [
+        [i for i, own in enumerate(labels) if own == label and counts[i]] for label in set(labels)
+    ]
+    sized = sorted(((sum(counts[i] for i in g), g) for g in groups if g), key=lambda p: -p[0])
+    bins: list[list[int]] = []
+    room: list[int] = []
+    for size, group in sized:
+        number = next((i for i, left in enumerate(room) if left >= size), len(bins))
+        if number == len(bins):
+            bins, room = [*bins, []], [*room, sized[0][0]]
+        bins[number] += group
+        room[number] -= size
+    return bins

@@ -1,0 +1,162 @@
+"""A term: one part of the model beside the simulator, with its own unknowns."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gpcalib.data.names import locate
+from gpcalib.emulation.base import Emulator
+from gpcalib.kernels.kronecker import Cells
+from gpcalib.model.priors import Belief, Prior, Values, read_belief
+
+__all__ = ["Entries", "Grid", "Site", "Term"]
+
+
+class Site(NamedTuple):
+    """A vector of unknowns.
+
+    Attributes:
+        along: `"response"` or `"input"`, if there is one unknown for each.
+        sd_of: what it is the size of, in words, if it is each response's own sd.
+    """
+
+    prior: Prior
+    along: str | None = None
+    sd_of: str | None = None
+
+
+class Grid(NamedTuple):
+    """The k responses at n settings that a likelihood covers."""
+
+    emulator: Emulator
+    x: Tensor  # (batch x) n x d, on the unit scale
+    responses: Tensor  # k positions
+    simulated: Tensor | None = None  # ... x k x n: the emulator's standardised mean
+
+    @property
+    def scale(self) -> Tensor:
+        return self.emulator.scale[self.responses]
+
+
+class Entries:
+    """Where a term is evaluated: some responses, each at a setting. All is in the user's units.
+
+    Every tensor broadcasts against the term's `values` and against the other `Entries`, so a
+    formula for one entry, or one pair of them, serves for all. `entries["force"]` is an input.
+    """
+
+    def __init__(self, grid: Grid, cells: Cells, axis: int | None = None) -> None:
+        self._grid, self._cells, self._axis = grid, cells, axis
+
+    def _placed(self, values: Tensor) -> Tensor:
+        return values if self._axis is None else values.unsqueeze(self._axis)
+
+    def __getitem__(self, name: str) -> Tensor:
+        space = self._grid.emulator.input_space
+        (column,) = locate(name, space.names, "entries", "input")
+        return self._placed(space.from_unit(self._grid.x)[..., self._cells.setting, column])
+
+    @property
+    def response(self) -> Tensor:
+        """Each entry's response, by its position in the emulator."""
+        return self._placed(self._grid.responses[self._cells.response])
+
+    def measures(self, responses: str | Sequence[str]) -> Tensor:
+        """Whether each entry is one of these responses."""
+        wanted = locate(responses, self._grid.emulator.responses, "entries", "response")
+        return torch.isin(self.response, self.response.new_tensor(wanted))
+
+    @property
+    def spread(self) -> Tensor:
+        """The sd of each entry's response over the simulated ranges."""
+        return self._grid.emulator.scale[self.response]
+
+    @property
+    def simulated(self) -> Tensor:
+        """The emulator's mean at the current θ."""
+        assert self._grid.simulated is not None
+        standardised = self._placed(self._cells.read(self._grid.simulated))
+        return self._grid.emulator.centre[self.response] + self.spread * standardised
+
+
+class Term:
+    """Something that is added to the simulator. Subclass it, and pass it in `terms`.
+
+    Override any of the four methods. Their `values` maps each of the term's unknowns, and each
+    parameter, to a tensor. Write each as a formula for one entry, in torch and in the user's units.
+
+    Attributes:
+        part_of_reality: true for a discrepancy, which predictions of reality include. False for a
+            flaw of the instruments, such as a sensor's gain, which only measurements have.
+    """
+
+    part_of_reality = True
+
+    def priors(self) -> Mapping[str, Belief]:
+        """A distribution of one number, or a fixed number, for each of the term's unknowns."""
+        return {}
+
+    def mean(self, values: Values, entries: Entries) -> Tensor | None:
+        """What the term adds to each entry."""
+        return None
+
+    def covariance(self, values: Values, one: Entries, other: Entries) -> Tensor | None:
+        """The covariance of what it adds to two entries. Repeated measurements share that."""
+        return None
+
+    def log_evidence(self, values: Values) -> Tensor | None:
+        """The log likelihood of any other data, such as a laboratory's reading of a parameter."""
+        return None
+
+    # The likelihood calls what follows, on standardised responses. The package's own terms
+    # override these instead, to keep their Kronecker structure.
+
+    def provides(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(Term, method)
+
+    def sites(self, emulator: Emulator) -> dict[str, Site]:
+        device = emulator.scale.device
+        return {
+            name: Site(Prior([read_belief(belief, f"prior of {name!r}", device)], device))
+            for name, belief in self.priors().items()
+        }
+
+    def involved(self, responses: Sequence[int], noisy: Sequence[int]) -> dict[str, Sequence[int]]:
+        """For a site that matters only in part, the entries on which these responses depend."""
+        return {}
+
+    def links(self) -> Tensor | bool:
+        """Which pairs of responses it makes dependent."""
+        return self.provides("mean") or self.provides("covariance")
+
+    def standardised_mean(self, values: Values, grid: Grid) -> Tensor | None:
+        """`... x k x n`."""
+        if not self.provides("mean"):
+            return None
+        positions = torch.arange(len(grid.responses), device=grid.x.device)
+        entries = Entries(grid, Cells.crossing(positions[:, None], grid.x.shape[-2]))
+        mean = self.mean(self.scalars(values, grid.emulator, 2), entries)
+        return None if mean is None else mean / entries.spread
+
+    def standardised_covariance(
+        self, values: Values, grid: Grid, rows: Cells, columns: Cells
+    ) -> Tensor | None:
+        """`... x blocks x side x side'`, which the caller may overwrite."""
+        if not self.provides("covariance"):
+            return None
+        one, other = Entries(grid, rows, -1), Entries(grid, columns, -2)
+        covariance = self.covariance(self.scalars(values, grid.emulator, 3), one, other)
+        return None if covariance is None else covariance / (one.spread * other.spread)
+
+    def scalars(self, values: Values, emulator: Emulator, dimensions: int) -> Values:
+        """The term's own unknowns and the parameters, with room for so many more dimensions."""
+        named = dict(zip(emulator.parameter_space.names, values["theta"].unbind(-1), strict=True))
+        named |= {name: values[name][..., 0] for name in self._names}
+        return {name: value[(..., *[None] * dimensions)] for name, value in named.items()}
+
+    @cached_property
+    def _names(self) -> list[str]:
+        return list(self.priors())

@@ -1,0 +1,163 @@
+"""BoTorch acquisition functions of the covariance that an experiment is expected to leave."""
+
+from collections.abc import Sequence
+from concurrent.futures import Executor
+
+import torch
+from botorch.acquisition import AcquisitionFunction
+from botorch.utils.transforms import concatenate_pending_points, t_batch_mode_transform
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from gpcalib.data.names import Names, check_count
+from gpcalib.data.tables import TableLike
+from gpcalib.model.design import Design, Layout, check_side
+from gpcalib.numerics.batching import chunk_size, in_chunks
+from gpcalib.numerics.random import resolve_seed, substream
+from gpcalib.planning.criteria import Criterion, CriterionLike
+from gpcalib.planning.forecast.forecaster import Forecaster, check_replicates
+from gpcalib.planning.knowledge import Experiment, Knowledge, ModelOrPosterior, Subset
+from gpcalib.planning.screen.linearised import Linearised, require_slopes
+from gpcalib.planning.screen.subsets import Screen
+
+__all__ = ["DesignAcquisition", "ResponseSubsetAcquisition"]
+
+_REPLICATES, _SCREEN_NODES = 400, 256
+
+
+class ResponseSubsetAcquisition(AcquisitionFunction):
+    """−log(criterion) of the preposterior covariance (Eq. 10), over 0/1 masks `batch x q x m`.
+
+    The `q` rows and any `X_pending` are joined, so one-hot rows give greedy selection. The empty
+    mask has the present covariance's value. Every mask reads the same random numbers, and is
+    computed once. A criterion that is a function is negated without the logarithm.
+
+    Args:
+        model, x, criterion, parameters, executor: as in `select_responses`, which like the other
+            planners is a search over this acquisition.
+        method: `"bayes"`, `"modular"`, or `"screen"` for the far cheaper Fisher approximation.
+    """
+
+    def __init__(
+        self,
+        model: ModelOrPosterior,
+        x: TableLike,
+        *,
+        criterion: CriterionLike = "trace",
+        parameters: Names | None = None,
+        method: str = "bayes",
+        replicates: int | None = _REPLICATES,
+        seed: int | None = 0,
+        executor: Executor | None = None,
+        X_pending: Tensor | None = None,
+    ) -> None:
+        experiment, self.seed = Experiment(model, x), resolve_seed(seed)
+        super().__init__(experiment.model.emulator)
+        self.experiment, self.criterion = experiment, Criterion(experiment, criterion, parameters)
+        self.replicates, self.whole_screen = check_replicates(replicates) or _REPLICATES, None
+        if method == "screen":
+            require_slopes(experiment)
+            everything = range(len(experiment.model.responses))
+            method, self.whole_screen = "bayes", self.screen(everything, _SCREEN_NODES)
+        self.forecaster = Forecaster(
+            experiment, self.criterion, method, self.seed, executor=executor
+        )
+        self.known: dict[Subset, float] = {}
+        self.set_X_pending(X_pending)
+
+    def screen(self, responses: Sequence[int], nodes: int) -> Screen:
+        """Cheap scores for the subsets of some responses."""
+        return Screen(self.experiment, self.criterion, responses, nodes, substream(self.seed, 2))
+
+    def evaluate(
+        self, subsets: Sequence[Subset], replicates: int | None = None, bar: tqdm | None = None
+    ) -> list[float]:
+        """Each subset's criterion. The `forecaster` keeps the replicates, to add to them later."""
+        if self.whole_screen is not None:
+            return self.whole_screen.local(subsets)
+        self.forecaster.extend(subsets, replicates or self.replicates, bar)
+        return [self.forecaster.value(subset) for subset in subsets]
+
+    @concatenate_pending_points
+    @t_batch_mode_transform()
+    def forward(self, X: Tensor) -> Tensor:
+        experiment = self.experiment
+        if X.shape[-1] != len(experiment.model.responses):
+            raise ValueError(
+                f"X must have {len(experiment.model.responses)} columns, one for each response"
+            )
+        if not (((X.double() - 0.5).abs() - 0.5).abs() < 1e-6).all():
+            raise ValueError(
+                "X must hold only 0 and 1, since a response cannot be partly measured; "
+                "use a discrete optimiser such as optimize_acqf_discrete"
+            )
+        masks = (X > 0.5).any(-2).reshape(-1, X.shape[-1]).tolist()
+        subsets = [tuple(j for j, chosen in enumerate(mask) if chosen) for mask in masks]
+        fresh = sorted(set(subsets) - set(self.known), key=lambda subset: (len(subset), subset))
+        if fresh and not fresh[0]:
+            self.known[fresh.pop(0)] = self.criterion.present(experiment, self.seed)
+        self.known.update(zip(fresh, self.evaluate(fresh), strict=True))
+        self.forecaster.outcomes.clear()  # an optimiser may ask about thousands of masks
+        values = torch.tensor([self.known[subset] for subset in subsets], dtype=torch.float64)
+        return self.criterion.utility(values).to(X.device).view(X.shape[:-2])
+
+
+class DesignAcquisition(AcquisitionFunction):
+    """−log(criterion) of measuring `responses` at settings `batch x q x d`, in the user's units.
+
+    The covariance is the screen's: (C⁻¹ + JᵀK⁻¹J)⁻¹ averaged over fixed draws of θ and φ. It is
+    exact for a linear simulator with fixed hyperparameters, differentiable, and the same at every
+    call. `X_pending` holds settings that will be measured as well.
+
+    Args:
+        model, criterion, parameters: as in `select_responses`.
+        nodes: how many draws to average over.
+    """
+
+    def __init__(
+        self,
+        model: ModelOrPosterior,
+        responses: Names,
+        *,
+        criterion: CriterionLike = "trace",
+        parameters: Names | None = None,
+        nodes: int = 64,
+        seed: int | None = 0,
+        X_pending: Tensor | None = None,
+    ) -> None:
+        self.knowledge = knowledge = Knowledge(model)
+        super().__init__(knowledge.model.emulator)
+        self.space = knowledge.model.emulator.input_space
+        self.subset = knowledge.locate_responses(responses)
+        if not len(self.space):
+            raise ValueError("the emulator has no inputs, so there are no settings to choose")
+        require_slopes(knowledge, of_inputs=True)
+        self.criterion = Criterion(knowledge, criterion, parameters)
+        self.draws = knowledge.draw(check_count(nodes, "nodes", 1, 65_536), resolve_seed(seed))
+        self.set_X_pending(X_pending)
+
+    @property
+    def bounds(self) -> Tensor:
+        """The simulated range of the inputs, for `optimize_acqf`."""
+        return self.space.bounds
+
+    @concatenate_pending_points
+    @t_batch_mode_transform()
+    def forward(self, X: Tensor) -> Tensor:
+        if X.shape[-1] != len(self.space) or not X.isfinite().all():
+            raise ValueError(
+                f"X must be finite, with {len(self.space)} columns: {list(self.space.names)}"
+            )
+        designs = self.space.to_unit(X.to(self.space.low)).reshape(-1, 1, *X.shape[-2:])
+        whole = self.knowledge.after(Design.crossing(designs[0], self.subset))
+        check_side(len(whole.response))
+        held = len(whole.response) ** 2 + self.model.cost(whole.x.shape[-2], whole.responses)
+        step = chunk_size(len(self.draws["theta"]) * held // 4, designs.device)
+        return self.criterion.utility(in_chunks(self._criterion, step, designs)).view(X.shape[:-2])
+
+    def _criterion(self, designs: Tensor) -> Tensor:
+        design = self.knowledge.after(Design.crossing(designs, self.subset))
+        linearised = Linearised(self.knowledge, design, self.draws, self.criterion)
+        entries = torch.arange(len(design.response), device=designs.device)
+        layout = Layout.of(design, linearised.likelihood.local, entries[None])
+        return self.criterion(*linearised.forecast(layout)).squeeze(-1)

@@ -1,0 +1,1 @@
+"""The planners. Each is a search over `ResponseSubsetAcquisition`."""

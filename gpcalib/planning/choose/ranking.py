@@ -1,0 +1,125 @@
+"""The result of choosing among subsets."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from gpcalib import plots
+from gpcalib.data.display import Tabular
+from gpcalib.planning.candidates import Candidates
+from gpcalib.planning.forecast.forecaster import Forecaster
+from gpcalib.planning.forecast.result import Forecast
+from gpcalib.planning.knowledge import Subset
+from gpcalib.plots.types import Panel
+
+__all__ = ["Entry", "Ranking", "rank"]
+
+Responses = tuple[str, ...]
+
+_DISTINCT = 2.5  # standard errors
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """One subset that was forecast. `tied` says that it cannot be told from the best."""
+
+    forecast: Forecast
+    value: float
+    stderr: float
+    tied: bool
+    cost: float | None
+    screen: float
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Ranking(Tabular):
+    """Subsets of responses, best first.
+
+    Attributes:
+        screened: the screen's score of the leading subsets, forecast or not.
+    """
+
+    criterion: str
+    entries: tuple[Entry, ...]
+    screened: dict[Responses, float]
+
+    @property
+    def best(self) -> Responses:
+        return self.entries[0].forecast.responses
+
+    @property
+    def tied(self) -> list[Responses]:
+        """The subsets that Monte Carlo error cannot tell from the best, which is among them."""
+        return [entry.forecast.responses for entry in self.entries if entry.tied]
+
+    @property
+    def forecasts(self) -> dict[Responses, Forecast]:
+        return {entry.forecast.responses: entry.forecast for entry in self.entries}
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row for each subset that was forecast, with every uncertain parameter's audit.
+
+        For a subset that stopped early, `criterion` is the best's plus the gap between the two on
+        the replicates that they share, which is sharper than its own level.
+        """
+        rows = []
+        for entry in self.entries:
+            forecast = entry.forecast
+            row: dict[str, Any] = {"responses": forecast.responses}
+            row |= {} if entry.cost is None else {"cost": entry.cost}
+            row |= {"criterion": entry.value, "stderr": entry.stderr, "tied": entry.tied}
+            audit = forecast.to_frame().query("prior_sd > 0")
+            for column in ("sd", "rmse", "coverage"):
+                row |= {f"{column}[{name}]": value for name, value in audit[column].items()}
+            rows.append(row | {"screen": entry.screen, "replicates": forecast.replicates})
+        return pd.DataFrame(rows, index=pd.RangeIndex(1, len(rows) + 1, name="rank"))
+
+    def plot(self, ax: "Panel | None" = None) -> Panel:
+        """The criterion of the leading subsets, with two standard errors."""
+        table = self.to_frame().head(25)
+        value, stderr, tied = (table[name].to_numpy() for name in ("criterion", "stderr", "tied"))
+        return plots.ranking(list(table["responses"]), value, stderr, tied, self.criterion, ax)
+
+    def _shown(self) -> pd.DataFrame:
+        """With many parameters, the audit is cut down to the worst coverage."""
+        table = self.to_frame().drop(columns=["screen"])
+        table["responses"] = table["responses"].map(" + ".join)
+        audit = [name for name in table if name.endswith("]")]
+        if len(audit) <= 6:
+            return table
+        worst = table[[name for name in audit if name.startswith("coverage[")]].min(axis=1)
+        return table.drop(columns=audit).assign(least_coverage=worst)
+
+    def _caption(self) -> str:
+        return f"Measure {' + '.join(self.best)} (by {self.criterion}; smaller is better)"
+
+
+def rank(
+    forecaster: Forecaster,
+    candidates: Candidates,
+    subsets: list[Subset],
+    screen: dict[Subset, float],
+) -> Ranking:
+    """A subset that stopped early is placed by its gap to the best on its own replicates."""
+    most = max(map(forecaster.count, subsets))
+    best = min((s for s in subsets if forecaster.count(s) == most), key=forecaster.value)
+    entries = []
+    for subset in subsets:
+        gap = forecaster.value(subset) - forecaster.value(best, forecaster.count(subset))
+        stopped = forecaster.count(subset) < most
+        entries.append(
+            Entry(
+                forecaster.forecast(subset),
+                forecaster.value(best) + max(gap, 0) if stopped else forecaster.value(subset),
+                forecaster.stderr(subset),
+                subset == best or gap <= _DISTINCT * forecaster.stderr(subset, best),
+                candidates.cost(subset) if candidates.priced else None,
+                screen[subset],
+            )
+        )
+    entries.sort(key=lambda entry: (entry.value, -entry.forecast.replicates))
+    leading = sorted(screen, key=screen.__getitem__)[:1000]
+    return Ranking(
+        forecaster.criterion.name, tuple(entries), {candidates.label(s): screen[s] for s in leading}
+    )

@@ -1,0 +1,141 @@
+"""`plan_experiment`: choose the responses and the settings together."""
+
+import warnings
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import torch
+from botorch.acquisition import AcquisitionFunction
+from botorch.exceptions import BotorchWarning
+from botorch.optim import optimize_acqf
+from torch import Tensor
+
+from gpcalib.data.display import Tabular
+from gpcalib.data.names import Names, check_count
+from gpcalib.data.tables import PerName
+from gpcalib.numerics.parallel import LIBRARY_LOCK, progress_bar
+from gpcalib.numerics.random import evenly_spread, resolve_seed, seeded, substream
+from gpcalib.planning.acquisitions import DesignAcquisition, ResponseSubsetAcquisition
+from gpcalib.planning.candidates import Candidates
+from gpcalib.planning.choose.shortlist import shortlist_of
+from gpcalib.planning.criteria import CriterionLike
+from gpcalib.planning.forecast.result import Forecast
+from gpcalib.planning.knowledge import Knowledge, ModelOrPosterior, Subset
+
+__all__ = ["Plan", "plan_experiment"]
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Plan(Tabular):
+    """Responses to measure, the `settings` (`n x d`) at which to measure them, and the forecast."""
+
+    inputs: tuple[str, ...]
+    settings: Tensor
+    forecast: Forecast
+
+    @property
+    def responses(self) -> tuple[str, ...]:
+        return self.forecast.responses
+
+    def to_frame(self) -> pd.DataFrame:
+        """The settings, ready to pass as `x`."""
+        return pd.DataFrame(self.settings.cpu().numpy(), columns=self.inputs, copy=True)
+
+    def _caption(self) -> str:
+        return f"Measure {' + '.join(self.responses)} at"
+
+
+@torch.inference_mode(False)
+def plan_experiment(
+    model: ModelOrPosterior,
+    settings: int,
+    *,
+    size: int | None = None,
+    costs: PerName[float] = None,
+    budget: float | None = None,
+    required: Names = (),
+    excluded: Names = (),
+    criterion: CriterionLike = "trace",
+    parameters: Names | None = None,
+    replicates: int = 400,
+    shortlist: int = 3,
+    seed: int | None = 0,
+    progress: bool | None = None,
+    executor: Executor | None = None,
+) -> Plan:
+    """Choose the responses, and the number `settings` of settings at which to measure them all.
+
+    Screens the subsets on evenly spread settings, optimises the settings of the best `shortlist`
+    with `DesignAcquisition`, screens again at the best of those, and lets forecasts on common
+    random numbers decide. The other arguments are those of `select_responses`.
+    """
+    knowledge, seed = Knowledge(model), resolve_seed(seed)
+    space = knowledge.model.emulator.input_space
+    if not len(space):
+        raise ValueError("the emulator has no inputs to set; use select_responses with x=None")
+    candidates = Candidates(knowledge.model.responses, size, costs, budget, required, excluded)
+    count, shortlist = (
+        check_count(settings, "settings", 1, 200),
+        check_count(shortlist, "shortlist", 1, 100),
+    )
+    judging: dict[str, Any] = {"criterion": criterion, "parameters": parameters, "seed": seed}
+    even = space.from_unit(evenly_spread(count, len(space), seed).to(space.low))
+
+    def at(x: Tensor) -> ResponseSubsetAcquisition:
+        return ResponseSubsetAcquisition(
+            model, x, replicates=replicates, executor=executor, **judging
+        )
+
+    def leaders(x: Tensor, many: int) -> list[Subset]:
+        return shortlist_of(at(x), candidates, many).subsets
+
+    def optimised(subset: Subset) -> tuple[float, Subset, Tensor]:
+        acquisition = DesignAcquisition(model, candidates.label(subset), **judging)
+        x, value = _optimise(acquisition, even, substream(seed, 3))
+        bar.update()
+        return value, subset, x
+
+    with progress_bar("Planning", None, progress) as bar:
+        first = leaders(even, shortlist)
+        found = [optimised(subset) for subset in first]
+        found += [
+            optimised(s) for s in leaders(max(found, key=lambda f: f[0])[2], 2) if s not in first
+        ]
+        # The linearisation can mislead, so the even spread competes too.
+        finalists = []
+        for subset, x in [*(f[1:] for f in found), (first[0], even)]:
+            (value,) = (acquisition := at(x)).evaluate([subset], bar=bar)
+            finalists.append((value, x, acquisition.forecaster.forecast(subset)))
+    _, x, forecast = min(finalists, key=lambda finalist: finalist[0])
+    return Plan(space.names, x[x[:, 0].argsort()], forecast)
+
+
+class _OnUnitScale(AcquisitionFunction):
+    """The optimiser's tolerances are absolute, so it must not see the user's units."""
+
+    def __init__(self, inner: DesignAcquisition) -> None:
+        super().__init__(inner.model)
+        self.inner = inner
+
+    def forward(self, X: Tensor) -> Tensor:
+        return self.inner(self.inner.space.from_unit(X))
+
+
+def _optimise(acquisition: DesignAcquisition, start: Tensor, seed: int) -> tuple[Tensor, float]:
+    space = acquisition.space
+    with LIBRARY_LOCK, seeded(seed, start.device), torch.enable_grad(), warnings.catch_warnings():
+        # A start that ends on a flat stretch only loses to the others.
+        warnings.simplefilter("ignore", BotorchWarning)
+        unit, value = optimize_acqf(
+            _OnUnitScale(acquisition),
+            space.to_unit(space.bounds),
+            q=len(start),
+            num_restarts=5,
+            raw_samples=64,
+            batch_initial_conditions=space.to_unit(start)[None],
+            options={"maxiter": 40},
+            retry_on_optimization_warning=False,
+        )
+    return space.from_unit(unit.detach()), float(value)

@@ -1,0 +1,1 @@
+"""The preposterior analysis (Fig. 3): simulate experiments, and calibrate on each."""

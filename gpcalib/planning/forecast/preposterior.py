@@ -1,0 +1,65 @@
+"""`preposterior`: the posterior covariance to expect from an experiment not yet done."""
+
+from concurrent.futures import Executor
+
+import torch
+
+from gpcalib.data.names import Names
+from gpcalib.data.tables import TableLike
+from gpcalib.numerics.parallel import progress_bar
+from gpcalib.numerics.random import resolve_seed
+from gpcalib.planning.criteria import Criterion
+from gpcalib.planning.forecast.forecaster import Forecaster, check_replicates
+from gpcalib.planning.forecast.result import Forecast
+from gpcalib.planning.knowledge import Experiment, ModelOrPosterior
+
+__all__ = ["preposterior"]
+
+_ROUNDS = (400, 800, 1600, 3200, 6400)
+_SD_TOLERANCE = 0.02
+
+
+@torch.inference_mode(False)
+def preposterior(
+    model: ModelOrPosterior,
+    x: TableLike,
+    responses: Names,
+    *,
+    method: str = "bayes",
+    replicates: int | None = None,
+    theta: TableLike = None,
+    seed: int | None = 0,
+    progress: bool | None = None,
+    executor: Executor | None = None,
+) -> Forecast:
+    """Simulate the experiment many times, calibrate each, and average (Fig. 3, Eq. 10).
+
+    Args:
+        model: a `CalibrationModel`, or a `Posterior` to add measurements to.
+        x: the planned settings, which may repeat, or `None` if there are no inputs.
+        responses: the names of those to measure at every setting.
+        method: `"bayes"` or `"modular"`, as in `calibrate`. Under `"modular"` the model's stated
+            hyperparameters only generate the data.
+        replicates: by default, from 400 up to 6400 until each sd's Monte Carlo error is under 2%.
+        theta: generate the data at this θ, or at these rows in turn, as in Fig. 8.
+        executor: runs the batches of replicates; by default this process's threads do.
+    """
+    experiment = Experiment(model, x)
+    subset = experiment.locate_responses(responses)
+    fixed = (
+        None
+        if theta is None
+        else experiment.model.emulator.parameter_space.settings(theta, "theta")
+    )
+    criterion = Criterion(experiment, "trace")
+    forecaster = Forecaster(
+        experiment, criterion, method, resolve_seed(seed), executor=executor, theta=fixed
+    )
+    replicates = check_replicates(replicates)
+    with progress_bar("Forecasting", None, progress) as bar:
+        for total in [replicates] if replicates else _ROUNDS:
+            forecaster.extend([subset], total, bar)
+            forecast = forecaster.forecast(subset)
+            if torch.all(forecast.sd_stderr <= _SD_TOLERANCE * forecast.sd):
+                break
+    return forecast

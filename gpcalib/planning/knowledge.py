@@ -1,0 +1,109 @@
+"""What is known before an experiment, and where it will measure."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gpcalib.calibration.posterior import Posterior
+from gpcalib.data.names import Names, locate
+from gpcalib.data.tables import TableLike
+from gpcalib.emulation.gp.runs import distinct_rows
+from gpcalib.model.calibration_model import CalibrationModel
+from gpcalib.model.measurements import Design
+from gpcalib.model.priors import Values
+from gpcalib.numerics.random import Stream
+
+__all__ = ["Experiment", "Knowledge", "ModelOrPosterior", "Subset"]
+
+_MAX_ROWS = 20_000
+
+ModelOrPosterior = CalibrationModel | Posterior
+Subset = tuple[int, ...]
+"""Positions of responses, in order."""
+
+
+class Knowledge:
+    """A model's prior, or a posterior with the measurements behind it.
+
+    Planning works with the uncertain parameters in units of the prior's sds, about their mean.
+    """
+
+    def __init__(self, source: ModelOrPosterior) -> None:
+        if not isinstance(source, CalibrationModel | Posterior):
+            raise TypeError(f"model must be a CalibrationModel or a Posterior, not {source!r}")
+        self.posterior = source if isinstance(source, Posterior) else None
+        self.model = model = source.model if isinstance(source, Posterior) else source
+        model.emulator.check_unchanged()
+        if self.posterior and self.posterior.method != "bayes":
+            raise ValueError("to plan from a posterior, calibrate it with method='bayes'")
+        if self.posterior is None and any(term.provides("log_evidence") for term in model.terms):
+            raise ValueError(
+                "a term holds evidence that the prior lacks; plan from a posterior, or state that "
+                "knowledge in the prior"
+            )
+        self.past = self.posterior.data if self.posterior else None
+        self.samples = self.posterior.samples if self.posterior else model.prior_samples
+        self.centre = self.samples.mean(0)[model.free]
+        self.unit = model.free_sd
+        covariance = self.posterior.covariance if self.posterior else model.prior_covariance
+        self.covariance = model.scaled(covariance)
+
+    def scaled(self, theta: Tensor) -> Tensor:
+        return (theta[..., self.model.free] - self.centre) / self.unit
+
+    def widen(self, values: Tensor, dimensions: int, fill: float = 0.0) -> Tensor:
+        """Make room for the fixed parameters in the last one or two dimensions."""
+        free = torch.tensor(self.model.free, device=values.device)
+        for dim in range(-dimensions, 0):
+            shape = list(values.shape)
+            shape[dim] = len(self.model.parameters)
+            values = values.new_full(shape, fill).index_copy(dim, free, values)
+        return values
+
+    def locate_responses(self, responses: Names) -> Subset:
+        if not (found := locate(responses, self.model.responses, "responses", "response")):
+            raise ValueError("responses is empty; name at least one")
+        return tuple(sorted(found))
+
+    def draw(self, count: int, seed: int, skip: int = 0) -> Values:
+        """Values of every unknown. Sites that the model fixes have no batch."""
+        if self.posterior is None:
+            values = self.model.draw(count, seed, skip=skip)
+        else:
+            order = Stream(seed, self.model.device).uniform(len(self.samples)).argsort()
+            rows = order[torch.arange(skip, skip + count, device=order.device) % len(order)]
+            values = {
+                name: value.flatten(0, 1)[rows] for name, value in self.posterior.draws.items()
+            }
+        priors = self.model.priors
+        return {
+            name: v if priors[name].size else priors[name].typical for name, v in values.items()
+        }
+
+    def after(self, design: Design) -> Design:
+        """The past measurements' design, followed by a new one."""
+        return design if self.past is None else self.past.design.followed_by(design)
+
+    @property
+    def past_entries(self) -> int:
+        return 0 if self.past is None else len(self.past.means)
+
+
+class Experiment(Knowledge):
+    """The same, with the settings at which each chosen response will be measured."""
+
+    def __init__(self, source: ModelOrPosterior, x: TableLike) -> None:
+        super().__init__(source)
+        space = self.model.emulator.input_space
+        self.settings, row = distinct_rows(space.to_unit(space.settings(x)))
+        self.count = torch.bincount(row)
+        if len(row) > _MAX_ROWS:
+            raise ValueError(f"x has {len(row)} rows; the limit for a plan is {_MAX_ROWS}")
+
+    def side(self, size: int) -> int:
+        """The number of entries when `size` responses are measured."""
+        return self.past_entries + size * len(self.settings)
+
+    def design(self, responses: Sequence[int]) -> Design:
+        return self.after(Design.crossing(self.settings, responses, self.count))

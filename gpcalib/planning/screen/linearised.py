@@ -1,0 +1,152 @@
+"""The likelihood linearised in θ: Fisher information, and the covariance that it implies."""
+
+import torch
+from torch import Tensor
+
+from gpcalib.kernels.kronecker import Cells
+from gpcalib.model.calibration_model import CalibrationModel
+from gpcalib.model.design import Design, Layout
+from gpcalib.model.likelihood import Likelihood, add_means
+from gpcalib.model.priors import Values
+from gpcalib.model.term import Grid, Term
+from gpcalib.numerics.differences import slope
+from gpcalib.numerics.gaussian import Gaussian
+from gpcalib.numerics.linalg import cholesky, eye_like, psd_root, whiten
+from gpcalib.planning.criteria import Criterion
+from gpcalib.planning.knowledge import Knowledge
+
+__all__ = ["Linearised", "require_slopes"]
+
+_SLOPE_ERROR = 0.15  # relative
+_STEP = 1e-4  # of the prior's sd
+
+
+def require_slopes(knowledge: Knowledge, *, of_inputs: bool = False) -> None:
+    """For results that rest on slopes alone. A shortlist may use rough ones: forecasts follow."""
+    emulator = knowledge.model.emulator
+    if emulator.steps is None:
+        return
+    inputs, names = (
+        len(emulator.input_space),
+        emulator.input_space.names + knowledge.model.parameters,
+    )
+    for column in [*range(inputs * of_inputs), *(inputs + i for i in knowledge.model.free)]:
+        if emulator.steps.error[column] > _SLOPE_ERROR:
+            raise ValueError(
+                f"source is too rough to have a slope in {names[column]!r}: at the best step, its "
+                f"finite differences vary by {emulator.steps.error[column]:.0%}. Use "
+                "select_responses or preposterior, or give runs of it to fit_emulator"
+            )
+
+
+class Linearised:
+    """Works on any blocks of the design's entries that begin with the past measurements.
+
+    Results have the shape `... x nodes x blocks x ...`, where the first dimensions come from a
+    batch of designs, whose x is then `... x 1 x n x d`.
+    """
+
+    def __init__(
+        self, knowledge: Knowledge, design: Design, values: Values, criterion: Criterion
+    ) -> None:
+        self.knowledge, self.targets = knowledge, criterion.targets(design)
+        self.likelihood = (
+            self.targets.likelihood if self.targets else Likelihood(knowledge.model, design)
+        )
+        self.values, model = values, knowledge.model
+        self.moments = self.likelihood.emulate(values["theta"])
+        # Central differences need only the mean, and stay differentiable in x.
+        self.slopes = torch.stack([self._slope(i) for i in model.free])
+        self.root = psd_root(knowledge.covariance)
+        uncertain = (term for term in model.terms if term.provides("mean"))
+        self.likelihood.terms += [_UncertainMean(term, model) for term in uncertain]
+
+    def _slope(self, parameter: int) -> Tensor:
+        """The change in the measurements' mean and then the targets', for each prior sd."""
+        model, likelihood = self.knowledge.model, self.likelihood
+        space, steps = model.emulator.parameter_space, model.emulator.steps
+        sd = model.prior_covariance[parameter, parameter].sqrt() / space.width[parameter]
+        step, column = _STEP * sd, len(model.emulator.input_space) + parameter
+        if steps is not None and not steps.smooth[column]:
+            step = steps.size[column]
+
+        def mean(unit: Tensor) -> Tensor:
+            values = self.values | {"theta": space.from_unit(unit)}
+            simulated = model.emulator.mean(
+                likelihood.design.x, unit[:, None], likelihood.responses
+            )
+            measured = add_means(
+                model.terms, values, likelihood.grid._replace(simulated=simulated), simulated
+            )
+            predicted = [self.targets.mean(values, simulated)[..., 0]] if self.targets else []
+            return torch.cat([measured.flatten(-2), *predicted], -1)
+
+        direction = step * eye_like(model.prior_covariance)[parameter]
+        change = slope(mean, space.to_unit(self.values["theta"]), direction)
+        return change.nan_to_num(0, 0, 0) * (sd / step)
+
+    def _measured(self, layout: Layout) -> tuple[Gaussian, Tensor]:
+        """The blocks' Gaussian with the slopes for a batch of means, and those slopes whitened."""
+        shape = self.moments.mean.shape[-2:]
+        slopes = layout.read(self.slopes[..., : shape.numel()].unflatten(-1, shape))
+        covariance = self.likelihood.gaussian(self.values, self.moments, layout).covariance
+        # A block is a whole experiment here, so no two are pooled.
+        measured = Gaussian(slopes.unsqueeze(-2), covariance.unsqueeze(-3))
+        return measured, measured.whiten(measured.mean.movedim(0, -1)).squeeze(-3)
+
+    def information(self, layout: Layout) -> Tensor:
+        """JᵀK⁻¹J of each block's new entries given its past ones, in the prior's sds."""
+        white = self._measured(layout)[1][..., self.knowledge.past_entries :, :]
+        return white.mT @ white
+
+    def forecast(
+        self, layout: Layout, covariance: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """(C⁻¹ + JᵀK⁻¹J)⁻¹ and the variance of any predictions, averaged over the nodes.
+
+        A given `covariance`, `blocks x r x r`, stands in for the first.
+        """
+        measured, white = self._measured(layout)
+        if covariance is None:
+            new = white[..., self.knowledge.past_entries :, :] @ self.root
+            half = whiten(cholesky(new.mT @ new + eye_like(self.root)), self.root)
+            each = half.mT @ half
+        else:
+            each = covariance.expand(*white.shape[:-2], -1, -1)
+        if self.targets is None:
+            return each.mean(-4), None
+        # Conditioning is linear, so it takes the slopes as it would take the means.
+        slopes = self.slopes[..., None, self.moments.mean.shape[-2:].numel() :, None]
+        prior = self.targets.prior(self.values, self.moments).covariance.unsqueeze(-4)
+        cross = self.targets.cross(self.values, self.moments, layout).unsqueeze(-3)
+        given = measured.condition(white.new_zeros(()), Gaussian(slopes, prior), cross)
+        left = given.mean[..., 0].movedim(0, -1)
+        variance = given.covariance[..., 0, 0] + ((left @ each) * left).sum(-1)
+        return each.mean(-4), variance.mean((-3, -1))
+
+
+class _UncertainMean(Term):
+    """What the unknowns in a term's mean add to the covariance, to first order.
+
+    The nodes alone would treat an unknown gain or offset as though it were known.
+    """
+
+    def __init__(self, term: Term, model: CalibrationModel) -> None:
+        self.sds = {name: model.priors[name].spread_of_values.std(0) for name in term.priors()}
+        self.term, self.part_of_reality = term, term.part_of_reality
+
+    def standardised_covariance(
+        self, values: Values, grid: Grid, rows: Cells, columns: Cells
+    ) -> Tensor | None:
+        total = None
+        for name, sd in self.sds.items():
+            step = _STEP * sd
+            ahead, behind = (
+                self.term.standardised_mean(values | {name: values[name] + each}, grid)
+                for each in (step, -step)
+            )
+            if ahead is not None and behind is not None:
+                change = (ahead - behind) / (2 * _STEP)
+                part = rows.read(change).unsqueeze(-1) * columns.read(change).unsqueeze(-2)
+                total = part if total is None else total + part
+        return total

@@ -1,0 +1,123 @@
+"""Cheap scores for many subsets, which decide the few that get a full forecast."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from gpcalib.kernels.kronecker import Cells
+from gpcalib.model import cost
+from gpcalib.model.design import Layout, check_side
+from gpcalib.model.priors import Values
+from gpcalib.numerics.batching import chunk_size, in_chunks
+from gpcalib.numerics.gaussian import Gaussian
+from gpcalib.numerics.linalg import LOG2_E
+from gpcalib.numerics.parallel import checkpoint, run_tasks
+from gpcalib.planning.criteria import Criterion
+from gpcalib.planning.knowledge import Experiment, Subset
+from gpcalib.planning.screen.linearised import Linearised
+
+__all__ = ["Screen"]
+
+_CLOUD = 256
+_HELD_VALUES = 2**24
+
+
+class Screen:
+    """Two views of a subset of the `candidates`, each a value of the criterion.
+
+    `local` adds the expected Fisher information to the present precision, inverts, and averages
+    over θ and φ. It cannot see distant θ that give the same responses, so `confusion` measures how
+    far θ lies from those other draws whose responses look most like its own.
+    """
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        criterion: Criterion,
+        candidates: Sequence[int],
+        nodes: int,
+        seed: int,
+    ) -> None:
+        self.experiment, self.criterion, self.seed = experiment, criterion, seed
+        self.place = {j: i for i, j in enumerate(candidates)}
+        self.design = experiment.design(candidates)
+        held = experiment.model.emulator.cost(self.design.x.shape[-2], self.design.responses)
+        self.nodes = min(nodes, max(2, _HELD_VALUES // held))
+        self.values = experiment.draw(self.nodes, seed)
+        with torch.no_grad():
+            self.linearised = Linearised(experiment, self.design, self.values, criterion)
+
+    def local(self, subsets: Sequence[Subset]) -> list[float]:
+        return self._score(
+            subsets, lambda layout: self.criterion(*self.linearised.forecast(layout)), 0
+        )
+
+    def confusion(self, subsets: Sequence[Subset]) -> list[float]:
+        theta, means, typical = self._cloud
+        likelihood, past = self.linearised.likelihood, self.experiment.past_entries
+
+        def score(layout: Layout) -> Tensor:
+            emulated = self.linearised.moments.covariance(layout.cells, layout.cells)
+            emulated = emulated.mean(0) if emulated.dim() > 3 else emulated
+            errors = likelihood.errors(typical, self.linearised.moments.mean.nanmean(0), layout)
+            responses = layout.read(means)
+            white = (
+                Gaussian(responses, emulated + errors).whiten(responses.movedim(0, -1))[:, past:].mT
+            )
+            closeness = torch.cdist(white, white).square_().mul_(-0.25 * LOG2_E)
+            closeness.diagonal(dim1=-2, dim2=-1).fill_(-torch.inf)
+            weight = closeness.sub_(closeness.amax(-1, keepdim=True)).clamp_min_(-300).exp2_()
+            weight /= weight.sum(-1, keepdim=True)
+            mixed = theta.mT @ (weight @ theta)
+            covariance = (theta.mT * (1 + weight.sum(-2, keepdim=True))) @ theta - mixed - mixed.mT
+            covariance = covariance / (2 * len(theta))
+            if self.criterion.predicts:
+                return self.criterion(*self.linearised.forecast(layout, covariance))
+            return self.criterion(covariance, None)
+
+        return self._score(subsets, score, len(theta) ** 2)
+
+    @cached_property
+    @torch.no_grad()
+    def _cloud(self) -> tuple[Tensor, Tensor, Values]:
+        """Scaled draws of θ, the responses at them, and the median of every unknown."""
+        likelihood, values = self.linearised.likelihood, self.experiment.draw(_CLOUD, self.seed)
+        typical = {name: v.median(0).values if v.dim() > 1 else v for name, v in values.items()}
+        means = in_chunks(
+            likelihood.mean, cost.chunk(likelihood), typical | {"theta": values["theta"]}
+        )
+        return self.experiment.scaled(values["theta"]), means.nan_to_num(), typical
+
+    def _score(
+        self, subsets: Sequence[Subset], score: Callable[[Layout], Tensor], held: int
+    ) -> list[float]:
+        @torch.no_grad()
+        def run(batch: list[Subset]) -> list[float]:
+            checkpoint()
+            return score(self._layout(batch)).tolist()
+
+        tasks = []
+        for size, alike in groupby(subsets, len):
+            check_side(self.experiment.side(size))
+            members = list(alike)
+            step = chunk_size(
+                (held + self.nodes * self.experiment.side(size) ** 2) // 2, self.design.x.device
+            )
+            tasks += [partial(run, members[i : i + step]) for i in range(0, len(members), step)]
+        return [value for values in run_tasks(tasks) for value in values]
+
+    def _layout(self, subsets: list[Subset]) -> Layout:
+        """One block for each subset."""
+        n, past = len(self.experiment.settings), self.experiment.past_entries
+        places = self.design.response.new_tensor([[self.place[j] for j in s] for s in subsets])
+        new = past + (places.unsqueeze(-1) * n + torch.arange(n, device=places.device)).flatten(1)
+        old = torch.arange(past, device=places.device).expand(len(subsets), -1)
+        layout = Layout.of(self.design, self.linearised.likelihood.local, torch.cat([old, new], -1))
+        return (
+            layout
+            if past
+            else layout._replace(cells=Cells.crossing(layout.cells.response[:, ::n], n))
+        )

@@ -1,0 +1,1 @@
+"""Timings, for docs/benchmarks.md."""

@@ -1,0 +1,1 @@
+"""Long statistical studies, for docs/validation.md."""
