@@ -43,7 +43,8 @@ class _Site(NamedTuple):
 class Potential:
     """Runs the model on many points at once if that gives the same density, and else one by one.
 
-    A batch is a new dimension to the left of every plate. Discrete sites are summed out.
+    A batch is a new dimension to the left of every plate. Discrete sites are summed out. Values
+    are float64, unless the model works only in the precision of its priors.
 
     Args:
         chunk: the largest batch to give the model.
@@ -58,11 +59,16 @@ class Potential:
             raise ValueError(_NO_LATENTS)
         self.sites, self.size, self.nesting = survey.sites, survey.size, survey.nesting
         self.device = next(iter(self.sites.values())).value.device
+        self.widened = True
         self.discrete, self.broadcasts, self._batch = survey.discrete, False, batch
         if batch is not None:
             self.broadcasts = True
             return
-        probes = self.draw(_PROBES, seed=0)
+        try:
+            self(probes := self.draw(_PROBES, seed=0))
+        except RuntimeError:  # some of torch's operations refuse to mix the two precisions
+            self.widened = False
+            probes = self.draw(_PROBES, seed=0)
         if not _same(self(probes), self(probes)):
             raise ValueError(
                 "model gives a different density each time that it runs; sampling needs one that "
@@ -226,7 +232,7 @@ class _Decode(Messenger):
             value = transform(z)
             stretch = transform.log_abs_det_jacobian(z, value)
             stretch = self._total(stretch.expand(z.shape[: z.dim() - transform.domain.event_dim]))
-            value = value.to(site.value.dtype)
+            value = value if self.potential.widened else value.to(site.value.dtype)
             log_prob = fn.log_prob(value)
             self.log_jacobian = self.log_jacobian + stretch
             # A density that varies with an enumerated site is left to the sum over those.

@@ -52,7 +52,7 @@ def sample(
 
     Goes on until independent populations find the same modes, and the site `theta` (or, without
     one, every site) has the effective sample size `ess` and a split R-hat below
-    max(1.01, 1 + 16/`ess`). Other sites may reach 1.05.
+    max(1.01, 1 + 16/`ess`). Other sites may reach 1.05. Returns `Chains`.
 
     Args:
         model: takes no arguments. It is far faster if it broadcasts over a batch dimension to the

@@ -76,6 +76,7 @@ def sensitivity(
     """
     if not isinstance(emulator, Emulator):
         raise TypeError("emulator must come from fit_emulator or as_emulator")
+    emulator.check_unchanged()
     d, size = len(emulator.input_space), emulator.bounds.shape[-1]
     samples = check_count(samples, "samples", _AVERAGED, 2**27 // (size * emulator.num_outputs))
     varies = emulator.bounds[1] > emulator.bounds[0]

@@ -33,7 +33,7 @@ _PILOT_ROWS = 150
 _SURE = 5.0  # sds
 _GOOD_EMULATOR = 0.3  # held-out error over the spread
 _REGIME_SHARE = 0.12  # of the rows; a smaller corner of one round value is taken to have failed
-_ABSURD = 1000  # times the range of the other values
+_SWITCH, _ABSURD = 10, 1000  # ranges of the other values; for a round value, and for any others
 _OVERFLOW = 1e150  # its square is not a float
 _INTEGER_LIMITS = {2.0**bits - less for bits in (15, 16, 31, 32, 63, 64) for less in (0, 1)}
 
@@ -70,7 +70,7 @@ def refuse_failures(x: Tensor, theta: Tensor, y: Table) -> None:
             ranked.append(
                 (_linear_surprise(points, values, suspect.rows, others), column, suspect, others)
             )
-    ranked.sort(key=lambda each: -each[0])
+    ranked.sort(key=lambda each: (each[2].chance >= _UNLIKELY, not each[2].round, -each[0]))
     for surprise, column, suspect, others in ranked[:_MOST_EXAMINED]:
         if surprise > 0.25 or suspect.chance < _UNLIKELY:
             expected = _expected(x, theta, y.values[:, column].cpu().numpy(), suspect, others)
@@ -163,7 +163,9 @@ def _expected(
         return float(np.median(body)) if suspect.chance < _IMPLAUSIBLE else None
     gap = np.maximum(found - body.max(), body.min() - found).max() / np.ptp(body)
     # A region of its own is a regime, such as a reaction that never starts, unless it is absurd.
-    regime = gap < 1 and suspect.rows.mean() > _REGIME_SHARE if suspect.round else gap < _ABSURD
+    regime = (
+        gap < _SWITCH and suspect.rows.mean() > _REGIME_SHARE if suspect.round else gap < _ABSURD
+    )
     if regime and len(rows) > 1 and _contiguous(points, suspect.rows, others):
         return None
     (low, middle, high), error = _predict(x, theta, values, others, rows)

@@ -17,7 +17,7 @@ from gpcalib.numerics.differences import Steps, choose_steps, slope, with_differ
 
 __all__ = ["WrappedEmulator", "as_emulator"]
 
-_PROBES = 32
+_PROBES, _QUICK_PROBES = 32, 4
 _UNCHANGED = 1e-4  # of a response's spread, which rounding does not reach
 _AUTOGRAD_ERROR = 0.01  # relative, beyond the error of the differences that check it
 
@@ -37,9 +37,10 @@ def as_emulator(
 ) -> "WrappedEmulator":
     """Use a cheap simulator, or a model that is already fitted, as the emulator.
 
-    The source is copied, with the variables that it uses, so later changes to those do not reach
-    the emulator. It must be deterministic. Where torch cannot differentiate it, finite differences
-    do.
+    The source must be deterministic. It is copied with the variables that it uses, so that later
+    changes do not reach the emulator. Where one cannot be copied, such as a variable of an imported
+    module, a change is noticed and refused. Finite differences stand in where torch cannot
+    differentiate the source.
 
     Args:
         source: a function `f(x, theta)` from `... x d` and `... x r` to `... x m`, which gets
@@ -137,15 +138,21 @@ class WrappedEmulator(Emulator):
 
     def resembles(self, fingerprint: Tensor, tolerance: float) -> bool:
         """Whether the source now gives nearly these responses."""
-        found = self.outputs.from_unit(self.survey(_PROBES))
+        found = self.outputs.from_unit(self.survey(len(fingerprint)))
         return bool(((found - fingerprint).abs() <= tolerance * self.scale).all())
 
     def check_unchanged(self) -> None:
-        if isinstance(self.inner, Simulator) and not self.resembles(self.fingerprint, _UNCHANGED):
+        if isinstance(self.inner, Simulator) and not self.resembles(
+            self.fingerprint[:_QUICK_PROBES], _UNCHANGED
+        ):
             raise ValueError(
                 "source gives other responses than when it was wrapped, through a variable that "
                 "could not be copied; call as_emulator again"
             )
+
+    def joint(self, X: Tensor, responses: Sequence[int]) -> tuple[Tensor, Tensor]:
+        self.check_unchanged()
+        return super().joint(X, responses)
 
     def cost(self, settings: int, responses: Sequence[int]) -> int:
         if isinstance(self.inner, Foreign):

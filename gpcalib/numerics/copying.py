@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from functools import lru_cache
 from types import FunctionType
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ import cloudpickle
 __all__ = ["snapshot"]
 
 Item = TypeVar("Item")
+_CACHED = type(lru_cache(print))
 
 
 def snapshot(item: Item) -> Item:
@@ -21,7 +23,7 @@ def snapshot(item: Item) -> Item:
     copier = _Copier(stream := io.BytesIO())
     try:
         copier.dump(item)
-    except (TypeError, ValueError, RuntimeError, pickle.PicklingError):
+    except (AttributeError, TypeError, ValueError, RuntimeError, pickle.PicklingError):
         return item
     reader = _Reader(io.BytesIO(stream.getvalue()))
     reader.shared = copier.shared
@@ -32,6 +34,12 @@ class _Copier(cloudpickle.Pickler):
     def __init__(self, stream: io.BytesIO) -> None:
         super().__init__(stream)
         self.shared: dict[int, Any] = {}
+
+    def reducer_override(self, item: Any) -> Any:
+        # A cached function would travel by name, and go on seeing later changes.
+        if isinstance(item, _CACHED):
+            return lru_cache(**item.cache_parameters()), (item.__wrapped__,)
+        return super().reducer_override(item)
 
     def persistent_id(self, item: Any) -> int | None:
         # Copying a class would overwrite its methods with the copies.

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch import Tensor
 from gpcalib.numerics.random import Stream
 from gpcalib.samplers.exploration import Exploration, missed_mass
 from gpcalib.samplers.hamiltonian import trajectory
-from gpcalib.samplers.mixture import fit_mixture, resolve_modes
+from gpcalib.samplers.mixture import Mixture, fit_mixture, resolve_modes
 from gpcalib.samplers.target import Target
 
 __all__ = ["STARTS", "BatchedChains", "Surrogate"]
@@ -22,12 +23,24 @@ _WARM_UP = 6  # steps; the starts are already near the posterior
 _JUMPS_AHEAD = 512
 _PILOTS, _PILOT_JUMPS = 2, 1536  # refits before the first draw, and the proposals behind each
 _HOPELESS_RATE, _AMPLE_RATE = 0.05, 0.5
+_EVEN_SHARE = 0.25  # of the proposals, which go to all the modes alike
 _MAX_JUMPS = 20  # in one step, in few dimensions
 _MAX_LEAPFROGS = 48
 _TRAJECTORY_LENGTH = 2.0  # in posterior sds, about a third of a Gaussian's orbit
 _ACCEPTANCE = 0.72
 _SURROGATE_ERROR = 0.6  # nats
 _REFIT_DRAWS = 3072
+
+
+def _proposal(points: Tensor, modes: Mixture) -> Mixture:
+    """Where there are modes, each gets a fair trial however light the draws so far make it."""
+    mixture = fit_mixture(points, modes)
+    if len(modes) == 1:
+        return mixture
+    mode = modes.log_components(mixture.centre).argmax(-1)
+    weight = mixture.log_weight.exp()
+    even = weight / mode.bincount(weight)[mode] / len(mode.unique())
+    return replace(mixture, log_weight=weight.lerp(even, _EVEN_SHARE).log())
 
 
 class BatchedChains:
@@ -52,7 +65,7 @@ class BatchedChains:
         self.target, self.stream, self.surrogate = target, stream, surrogate
         self.particles, self.mixture = (
             exploration.draws,
-            fit_mixture(exploration.draws, exploration.modes),
+            _proposal(exploration.draws, exploration.modes),
         )
         self.modes = self.explored_modes = exploration.modes
         self.count, self.jumps = STARTS * copies, 1
@@ -64,7 +77,7 @@ class BatchedChains:
         rate = self._pilot(max(4, _JUMPS_AHEAD // self.count))
         # Tempered particles are too few and too closely related to show the tails well.
         for _ in range(_PILOTS):
-            if not _HOPELESS_RATE < rate < _AMPLE_RATE:
+            if len(self.modes) == 1 and not _HOPELESS_RATE < rate < _AMPLE_RATE:
                 break
             self._pilot(_PILOT_JUMPS // self.count)
             self._refit()
@@ -128,7 +141,7 @@ class BatchedChains:
         """Learn from the chains so far. The particles stay in, so that no mode is forgotten."""
         points = torch.cat([self._visited(), self.particles])
         self.modes = resolve_modes(points, self.explored_modes)
-        self.mixture = fit_mixture(points, self.modes)
+        self.mixture = _proposal(points, self.modes)
         self.state = self._states(self.position)
         self._pending.clear()
         if self.hamiltonian:

@@ -45,23 +45,20 @@ def crank_nicolson(points: Tensor, guides: Tensor, step: Tensor, stream: Stream)
 
 
 def within_mixture(
-    points: Tensor, mixture: Mixture, step: Tensor, levelling: float, stream: Stream
+    points: Tensor, mixture: Mixture, step: Tensor, crossing: bool, stream: Stream
 ) -> Proposed:
     """The same step in each point's own component, for one problem's `particles x dimension`.
 
-    Some points then take the same place in another component, which evens out the modes' weights.
-
-    Args:
-        levelling: favour each component by its weight to minus this power. At 0 the move is exact.
+    With `crossing`, some points then take the same place in another component, which gives the
+    modes their right weights.
     """
     before = mixture.log_components(points)
     own = stream.resample(before, 1)[:, 0]
     moved = _autoregress(mixture.whiten(own, points), step, mixture.dof, stream)
-    leaves = stream.uniform(len(points)) < _OTHER_COMPONENT_SHARE
+    leaves = stream.uniform(len(points)) < _OTHER_COMPONENT_SHARE * crossing
     component = torch.where(leaves, mixture.choose(len(points), stream), own)
     trial = mixture.colour(component, moved.points)
     correction = before.logsumexp(-1) - mixture.log_components(trial).logsumexp(-1)
-    correction += levelling * (mixture.log_weight[own] - mixture.log_weight[component])
     return Proposed(trial, correction, moved.distance)
 
 

@@ -5,6 +5,7 @@ the temperature, resamples, and sweeps Metropolis moves over the particles until
 travelled far enough. Each half of a population takes its proposals from the other half.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import NamedTuple
@@ -28,9 +29,9 @@ _TRAVEL_PER_STAGE = 0.6  # in autocorrelation times
 _CLIMB = 0.3  # in sds of the log density: a population that rose by more has not yet settled
 _ACCEPTANCE = 0.22  # near the optimum for a random walk
 _SHORT_STEP = -0.7  # a logarithm; one Student t that needs shorter steps fits the target badly
-# Until the last stage, light modes get more than their share of particles. Otherwise they dwindle,
-# as fewer particles make a worse fit, and some of them would have grown heavy at a later stage.
-_LEVELLING = 0.6
+# Until the last stage a mode's share of the particles is its weight to the power of one less this.
+# Otherwise a light mode dwindles, as few particles make a poor fit, though it may yet grow heavy.
+_LEVELLING = 0.7
 _MAX_SWEEPS = 20_000
 
 
@@ -51,12 +52,14 @@ class _State:
     points: Tensor
     log_base: Tensor
     log_ratio: Tensor
+    log_weight: Tensor  # which makes up for the levelling
     power: Tensor
     log_step: Tensor  # of the two moves
     pace: Tensor  # recent travel per proposal of the two moves
     travel: Tensor  # in this spell of moves
     sweeps: Tensor  # in this spell
-    level: Tensor  # the mean log density when this spell began
+    origin: Tensor  # the points when this spell began
+    level: Tensor  # and their log densities
     taken: Tensor  # snapshots
 
     def log_density(self) -> Tensor:
@@ -95,13 +98,15 @@ def temper(
         rested = (state.travel >= needed) | (state.sweeps >= patience)
         if rested.any():
             state.travel[rested], state.sweeps[rested] = 0, 0
-            density = state.log_density()
-            settled = rested & ~(density.mean(-1) > state.level + _CLIMB * density.std(-1))
+            settled = rested & ~_climbing(state, rested, mixtures)
             if follow_modes:
                 _refit(state, rested, mixtures, result.ruggedness)
             if len(index := (settled & ~arrived).nonzero().squeeze(-1)):
-                result.log_evidence[state.problem[index]] += _raise_power(state, index, stream)
-            state.level = torch.where(rested, state.log_density().mean(-1), state.level)
+                result.log_evidence[state.problem[index]] += _raise_power(
+                    state, index, mixtures, stream
+                )
+            state.level = torch.where(rested[:, None], state.log_density(), state.level)
+            state.origin[rested] = state.points[rested]
             ready = settled & arrived
             draws[state.problem[ready], state.taken[ready]] = state.points[ready]
             state.taken += ready
@@ -124,12 +129,14 @@ def _initial_state(bridge: Bridge, start: Tensor) -> _State:
         start.clone(),
         log_base,
         log_ratio,
+        log_weight=torch.zeros_like(log_base),
         power=start.new_zeros(count),
         log_step=start.new_tensor([1.0, 1.7 / dimension**0.5]).clamp_max(1).log().repeat(count, 1),
         pace=start.new_tensor([0.5, 0.05]).repeat(count, 1),
         travel=start.new_full((count,), torch.inf),
         sweeps=start.new_zeros(count),
-        level=start.new_full((count,), torch.inf),
+        origin=start.clone(),
+        level=torch.full_like(log_base, torch.inf),
         taken=torch.zeros_like(problem),
     )
 
@@ -150,7 +157,29 @@ def _refit(state: _State, rested: Tensor, mixtures: dict[int, Mixture], ruggedne
                 ruggedness[problem] = max(mixture.separation(), float(ruggedness[problem]))
 
 
-def _raise_power(state: _State, index: Tensor, stream: Stream) -> Tensor:
+def _climbing(state: _State, rested: Tensor, mixtures: dict[int, Mixture]) -> Tensor:
+    """Whether a population, or any one of its modes, still lags behind its target.
+
+    A narrow mode takes longer to descend its funnel as an unknown noise shrinks, and would be
+    weighed before it had arrived.
+    """
+    density = state.log_density()
+    rise = (density - state.level).nan_to_num(0, 0, 0)
+    climbing = rise.mean(-1) > _CLIMB * density.std(-1)
+    for row in rested.nonzero().flatten().tolist() if mixtures else ():
+        if mixture := mixtures.get(int(state.problem[row])):
+            both = torch.cat([state.origin[row], state.points[row]])
+            before, after = mixture.log_components(both).argmax(-1).chunk(2)
+            own = rise[row] * (before == after)  # moves into a component's core always rise
+            scores = after.bincount(own) / after.bincount(own.square()).sqrt()
+            # The bound is about the most that chance gives among so many standard scores.
+            climbing[row] |= (scores > (2 * math.log(len(mixture))) ** 0.5).any()
+    return climbing
+
+
+def _raise_power(
+    state: _State, index: Tensor, mixtures: dict[int, Mixture], stream: Stream
+) -> Tensor:
     """Take the largest step that keeps a share of the effective sample size, and resample.
 
     Returns the logarithm of the mean weight.
@@ -167,10 +196,18 @@ def _raise_power(state: _State, index: Tensor, stream: Stream) -> Tensor:
         chosen = rise * ladder[too_far.clamp_max(levels)]
         rise = rise * ladder[(too_far - 1).clamp_min(0)]
     state.power[index] = torch.where(chosen == left, 1.0, state.power[index] + chosen)
-    parents = stream.resample(chosen[:, None] * relative, relative.shape[-1])
+    log_weight = state.log_weight[index].log_softmax(-1) + chosen[:, None] * relative
+    boost = torch.zeros_like(log_weight)
+    for own, row in enumerate(index.tolist() if mixtures else ()):
+        if mixture := mixtures.get(int(state.problem[row])):
+            component = mixture.log_components(state.points[row]).argmax(-1)
+            mass = torch.bincount(component, log_weight[own].softmax(-1))
+            boost[own] = -_LEVELLING * mass[component].clamp_min(1e-300).log()
+    parents = stream.resample(log_weight + boost, relative.shape[-1])
     for values in (state.points, state.log_base, state.log_ratio):
         values[index] = values[index[:, None], parents]
-    return chosen * log_ratio.amax(-1) + (chosen[:, None] * relative).exp().mean(-1).log()
+    state.log_weight[index] = -boost.gather(-1, parents)
+    return chosen * log_ratio.amax(-1) + log_weight.logsumexp(-1)
 
 
 def _sweep(bridge: Bridge, state: _State, mixtures: dict[int, Mixture], stream: Stream) -> Tensor:
@@ -188,9 +225,9 @@ def _sweep(bridge: Bridge, state: _State, mixtures: dict[int, Mixture], stream: 
         other = differential_evolution(points, guides, step[:, 1:], stream)
         for row, problem in enumerate(state.problem.tolist() if mixtures else ()):
             if problem in mixtures:
-                levelling = _LEVELLING * float(state.power[row] < 1)
+                arrived = bool(state.power[row] == 1)
                 moved = within_mixture(
-                    points[row], mixtures[problem], step[row, :1], levelling, stream
+                    points[row], mixtures[problem], step[row, :1], arrived, stream
                 )
                 one.points[row], one.log_correction[row] = moved.points, moved.log_correction
         first = stream.uniform(*points.shape[:2]) < first_share

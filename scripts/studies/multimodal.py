@@ -17,7 +17,7 @@ from scipy import optimize, special, stats
 import gpcalib as gc
 from scripts.studies.runner import command_line, resumable, show
 
-NOISE_LOG_SD = 1.0  # of the prior, where the noise is unknown
+NOISE_LOG_SD = 1.5  # of the prior, where the noise is unknown
 
 
 @dataclass
@@ -120,12 +120,26 @@ def signs(rng, r, noise, rotate=False):
     return Problem(*in_turn(lambda t: (t @ turn).square(), r), [(-3, 3)] * r, modes, noise, prior)
 
 
-def uneven(rng, r, noise):
+def uneven(rng, r, noise, **options):
     """One root of each parameter is several times steeper, and so narrower and lighter."""
     steep, size = rng.uniform(2, 8, r), rng.uniform(0.4, 0.9, r)
     slope = torch.tensor(steep)
     modes = product(*zip(size, -size / steep, strict=True))
-    return Problem(*in_turn(lambda t: t.maximum(-slope * t), r), [(-1, 1)] * r, modes, noise)
+    return Problem(
+        *in_turn(lambda t: t.maximum(-slope * t), r), [(-1, 1)] * r, modes, noise, **options
+    )
+
+
+def mirrored(rng, steep, noise, **options):
+    """A source at ±z from a line of sensors. A negative position counts `steep` times."""
+    x, (position, depth) = np.linspace(0, 2, 12), rng.uniform([0.6, 0.4], [1.2, 0.8])
+
+    def curve(x, t):
+        along = t[..., 0].maximum(-steep * t[..., 0])
+        return 1 / (1 + (x[..., 0] - along).square() + t[..., 1].square())
+
+    modes = product((position, -position / steep), (depth, -depth))
+    return Problem(curve, x, [(-2, 2), (-1, 1)], modes, noise, **options)
 
 
 def phases(rng, r, turns, noise):
@@ -230,6 +244,7 @@ PROBLEMS = [
     *[(peaks, (count, 0.03), {}) for count in (2, 3)],
     *[(peaks, (count, 0.03, False), {}) for count in (2, 3, 4)],
     *[(peaks, (count, 0.05), UNKNOWN) for count in (2, 3)],
+    *[(mirrored, (steep, 0.003), UNKNOWN) for steep in (2, 4, 8)],
 ]
 
 

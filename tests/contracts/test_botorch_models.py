@@ -18,8 +18,9 @@ from botorch.models import ModelList, SingleTaskGP
 from botorch.sampling import SobolQMCNormalSampler
 
 import gpcalib as gc
+from gpcalib.kernels import SeparableKernel, SpatialKernel
 from tests.contracts.emulators import RUNS, Y, emulator_of, fitted, source_of
-from tests.reference import close, condition
+from tests.reference import close, condition, kriging
 
 X = torch.tensor([[0.2, 0.7], [0.6, 0.1], [0.95, 0.9], [0.4, 0.45]], dtype=torch.float64)
 
@@ -197,3 +198,42 @@ def test_workers_get_a_large_emulator_about_once(pool):
     ranking = gc.select_responses(model, [0.5], **options, executor=pool)
     assert ranking.best == gc.select_responses(model, [0.5], **options).best
     assert 1 <= sum(size > 10_000 for size in pool.sizes) <= 8
+
+
+@pytest.mark.parametrize("name", ["matern52", "crossed", "own kernel"])
+def test_each_groups_kernel_is_the_one_that_predicts(name):
+    emulator = copy.deepcopy(emulator_of(name))
+    before, model = emulator.posterior(X).mean, gc.CalibrationModel(emulator)
+    for parameter in emulator.parameters():
+        parameter.data -= 0.3
+    emulator.eval()
+    runs, new = (
+        torch.cat([emulator.runs.x, emulator.runs.theta], -1),
+        torch.cat(emulator.split(X), -1),
+    )
+    for group, own in zip(emulator.groups, emulator.kernels, strict=True):
+        mean, left, _ = kriging(
+            lambda a, b, own=own: (
+                own.kernel.spatial(torch.tensor(a), torch.tensor(b)).to_dense().numpy()
+            ),
+            lambda points: np.ones((len(points), 1)),
+            runs.numpy(),
+            emulator.runs.y[:, group].numpy(),
+            1e-6,
+            new.numpy(),
+        )
+        found, scale = emulator.posterior(X, group), emulator.scale[group].numpy()
+        close(found.mean, emulator.centre[group].numpy() + scale * mean, 1e-6)
+        close(found.variance, np.outer(np.diag(left), own.kernel.sigma.diagonal().numpy() * scale**2), 1e-4)
+    assert model.emulator.eval().posterior(X).mean.equal(before)
+
+
+def test_fit_emulator_takes_a_separable_kernel():
+    spatial = SpatialKernel("matern52", ard_num_dims=2)
+    whole, inner = (
+        fitted(kernel=SeparableKernel(spatial, 2)),
+        fitted(kernel=spatial, groups="shared"),
+    )
+    close(whole.posterior(X).variance, inner.posterior(X).variance)
+    with pytest.raises(ValueError, match="must have y's 2 responses"):
+        fitted(kernel=SeparableKernel(spatial, 3))

@@ -259,3 +259,14 @@ def test_another_thread_keeps_its_own_random_numbers():
     gc.sample(model, ess=100)
     torch.manual_seed(1)
     assert drawn == [torch.rand((), dtype=torch.float64) for _ in drawn]
+
+
+def test_a_prior_in_plain_numbers_does_not_round_the_draws():
+    def oscillator():
+        theta = pyro.sample("theta", dist.Normal(1e7, 100.0))
+        pyro.sample(
+            "gauge", dist.Normal(theta, 0.1), obs=torch.tensor(1e7 + 0.2, dtype=torch.float64)
+        )
+
+    theta = gc.sample(oscillator).draws["theta"]
+    within([theta.mean() - 1e7, theta.std()], [0.2, 0.1], 0.1 / 40)

@@ -52,7 +52,7 @@ AWKWARD = {
     "pole": 1 / (Z.sum(1) - 1),
     "clamped at zero": np.maximum(Z.sum(1) - 0.7, 0) ** 0.5,
     "two regimes": Z[:, 0] + 20 * (Z[:, 1] > 0.85),
-    "switched off": (2 + Z.sum(1)) / 4 * (Z[:, 1] > 0.3) * Z[:, 1],
+    "switched off": (5 + Z.sum(1)) * (Z[:, 1] > 0.15 + 0.2 * Z[:, 0]),
 }
 
 

@@ -1,5 +1,6 @@
 """Any function can be the emulator, and its slopes are accurate or are not used."""
 
+import functools
 import threading
 
 import numpy as np
@@ -130,3 +131,22 @@ def test_a_source_that_cannot_be_copied_is_watched_instead():
 def test_a_wrong_source_is_told_the_right_form(source, vectorised, message):
     with pytest.raises((TypeError, ValueError, IndexError), match=message), torch.random.fork_rng():
         gc.as_emulator(source, **NAMES, vectorised=vectorised)
+
+
+def test_a_cached_solver_is_frozen_too_and_a_class_attribute_is_watched():
+    class Settings:
+        gain = 1.0
+
+    gain, points = 1.0, torch.tensor([[0.5, 1.0, 2.0]], dtype=torch.float64)
+
+    @functools.cache
+    def solve(x, k):
+        return gain * x * k
+
+    cached = gc.as_emulator(lambda x, t: solve(x[0], t[0]), **NAMES, vectorised=False)
+    watched = gc.as_emulator(lambda x, t: Settings.gain * decay(x, t), **NAMES)
+    gain = Settings.gain = 2.0
+    close(cached.posterior(points).mean, [[0.5]])
+    for call in (lambda: watched.posterior(points).mean, lambda: gc.sensitivity(watched)):
+        with pytest.raises(ValueError, match="other responses than when it was wrapped"):
+            call()

@@ -37,6 +37,19 @@ def test_six_orderings_of_three_frequencies():
     within(posterior.samples.sort().values.mean(0), [7, 18, 31], 0.01)
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_a_narrow_mode_keeps_its_weight_while_an_unknown_noise_shrinks(seed):
+    def source(x, t):
+        along = t[..., :1].maximum(-5 * t[..., :1])
+        return 1 / (1 + (x - along).square() + t[..., 1:].square())
+
+    x = np.linspace(0, 2, 12)
+    y = 1 / (1.36 + (x - 0.9) ** 2) + 0.003 * np.random.default_rng(0).normal(size=12)
+    model = function_model(source, {"along": (-2, 2), "depth": (-1, 1)}, ["y"], {"x": (0, 2)})
+    posterior = gc.calibrate(model, x, y, seed=seed)
+    within((posterior.samples[:, 0] < 0).double().mean(), 1 / 6, (5 / 36 / posterior.ess[0]) ** 0.5)
+
+
 def test_sixteen_signs_take_more_effort_than_one_mode():
     posterior = gc.calibrate(squares(4), None, [0.25] * 4)
     has_equal_shares(posterior, posterior.samples > 0, 16)

@@ -10,7 +10,7 @@ import torch
 
 import gpcalib as gc
 from gpcalib.storage import files
-from tests.reference import Linear, close
+from tests.reference import Linear, close, within
 
 STORED = Path(__file__).parent / "version_1"
 
@@ -70,6 +70,18 @@ def test_files_of_version_1_open_whole():
     close(posterior.predict([1750.0]).sd, expected["prediction"], 1e-6)
     wrapped = gc.load(STORED / "wrapped.gpc", source=gc.problems.Beam.simulate)
     close(wrapped.scale, expected["wrapped"])
+
+
+@pytest.mark.parametrize("name", ["modular", "full", "lkj", "offset"])
+def test_posteriors_of_version_1_predict_as_they_did_also_when_saved_again(name, tmp_path):
+    posterior = gc.load(STORED / f"{name}.gpc")
+    assert posterior.record is None
+    for each in (posterior, again(posterior, tmp_path)):
+        for quantity, expected in json.loads((STORED / "predictions.json").read_text())[
+            name
+        ].items():
+            found = each.predict([1750.0], quantity=quantity)
+            within(torch.cat([found.mean, found.sd]), expected, 1e-6 * np.array(expected[1]))
 
 
 def test_damaged_foreign_and_newer_files(beam_emulator, tmp_path, monkeypatch):
