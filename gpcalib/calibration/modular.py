@@ -28,9 +28,8 @@ def average_emulator(likelihood: Likelihood, theta: Tensor) -> Gaussian:
     layout = likelihood.layout
 
     def sums(piece: Tensor) -> Tensor:
-        moments = likelihood.emulate(piece)
-        mean = layout.read(moments.mean).nan_to_num().unsqueeze(-1)
-        covariance = layout.masked_matrix(moments.covariance(layout.cells, layout.cells))
+        each = layout.emulated(likelihood.emulate(piece))
+        mean, covariance = each.mean.nan_to_num().unsqueeze(-1), each.covariance
         return torch.cat([mean.sum(0), covariance.expand(*mean.shape[:-1], -1).sum(0)], -1)
 
     both = sum_of_chunks(sums, cost.chunk(likelihood), theta) / len(theta)

@@ -55,13 +55,11 @@ def kronecker(
         within, k = spatial[..., :count, :count], grid.shape[-1]
         if k == 1:
             return between * (within if group is None else within[..., group[grid[:, 0]], :, :])
-        # As outer products, the gradient is several times faster than that of a broadcast.
-        if group is None:
-            blocks = between.flatten(-2).unsqueeze(-1) @ within.flatten(-2).unsqueeze(-2)
-            blocks = blocks.unflatten(-2, (k, k))
-        else:
-            blocks = between.unsqueeze(-1) @ within.flatten(-2)[..., group[grid], None, :]
-        return blocks.unflatten(-1, (count, count)).transpose(-3, -2).flatten(-4, -3).flatten(-2)
+        # Spelling out whole rows first gives the product long inner loops, and triples its speed.
+        between = between.unsqueeze(-1).expand(*between.shape, count).flatten(-2).unsqueeze(-2)
+        within = torch.cat([within] * k, -1)
+        within = within.unsqueeze(-3) if group is None else within[..., group[grid], :, :]
+        return (between * within).flatten(-3, -2)
     start = rows.setting if group is None else group[rows.response] * n + rows.setting
     between = take(sigma.flatten(-2), rows.response[..., None] * m + columns.response[:, None])
     return between * take(spatial.flatten(-3), start[..., None] * width + columns.setting[:, None])

@@ -7,7 +7,10 @@ import torch
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
+from gpcalib.emulation.base import Moments
 from gpcalib.kernels.kronecker import Cells, take
+from gpcalib.numerics.gaussian import Gaussian
+from gpcalib.numerics.linalg import LOG_TWO_PI
 
 __all__ = ["Design", "Layout", "check_side", "lay_out"]
 
@@ -95,6 +98,16 @@ class Layout(NamedTuple):
     def read(self, table: Tensor) -> Tensor:
         """From `... x responses x settings` to `... x blocks x side`."""
         return self.masked(self.cells.read(table))
+
+    def emulated(self, moments: Moments) -> Gaussian:
+        """The emulator's part of these entries. It is zero in any padding."""
+        covariance = self.masked_matrix(moments.covariance(self.cells, self.cells))
+        return Gaussian(self.read(moments.mean), covariance)
+
+    @property
+    def padding_log_prob(self) -> Tensor | float:
+        """What the padding adds to a log density, being standard normal and zero."""
+        return 0.0 if self.valid is None else (~self.valid).double().sum() * -LOG_TWO_PI / 2
 
     def by_block(self, values: Tensor) -> Tensor:
         """From `... x responses` to `... x blocks x width`, padded with zeros."""

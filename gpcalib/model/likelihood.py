@@ -108,8 +108,7 @@ class Likelihood:
     def score(self, data: Measurements, values: Values, gaussian: Gaussian) -> Tensor:
         """The log density of the means under `gaussian`, and of the repeats' scatter about them."""
         total = gaussian.log_prob(self.layout.arrange(data.means)).sum(-1)
-        if self.layout.valid is not None:
-            total = total + (self.layout.entries.numel() - len(self.local)) * LOG_TWO_PI / 2
+        total = total - self.layout.padding_log_prob
         return self._with_scatter(total, data, values)
 
     def log_prob(

@@ -7,6 +7,7 @@ from types import FunctionType
 from typing import Any, TypeVar
 
 import cloudpickle
+from torch import Tensor
 
 __all__ = ["snapshot"]
 
@@ -34,6 +35,7 @@ class _Copier(cloudpickle.Pickler):
     def __init__(self, stream: io.BytesIO) -> None:
         super().__init__(stream)
         self.shared: dict[int, Any] = {}
+        self.originals: list[Tensor] = []
 
     def reducer_override(self, item: Any) -> Any:
         # A cached function would travel by name, and go on seeing later changes.
@@ -45,6 +47,9 @@ class _Copier(cloudpickle.Pickler):
         # Copying a class would overwrite its methods with the copies.
         if isinstance(item, type):
             self.shared[id(item)] = item
+        elif type(item) is Tensor and id(item) not in self.shared:  # far quicker than pickling it
+            self.shared[id(item)] = item.detach().clone()
+            self.originals.append(item)  # so that no other object takes its id
         # An empty container holds nothing to protect: it is a log or cache to be filled.
         elif isinstance(item, FunctionType):
             used = [item.__globals__.get(name) for name in item.__code__.co_names]

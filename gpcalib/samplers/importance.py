@@ -34,7 +34,7 @@ class QuadraticFeatures:
             node.whiten(self.root),
             node.scores(self.envelope.mean),
         )
-        precision, linear = mapping.mT @ mapping, -(mapping * offset.unsqueeze(-1)).sum(-2)
+        precision, linear = mapping.mT @ mapping, -(offset.unsqueeze(-2) @ mapping).squeeze(-2)
         upper = (self.rows * side + self.columns).expand(*precision.shape[:-2], -1)
         products = precision.flatten(-2).gather(-1, upper).expand(*linear.shape[:-1], -1)
         level = -0.5 * (offset.square().sum(-1) + side * LOG_TWO_PI) - node.half_log_det

@@ -19,7 +19,7 @@ from gpcalib.numerics.random import Stream
 from gpcalib.samplers.mixture import Mixture, resolve_modes
 from gpcalib.samplers.proposals import crank_nicolson, differential_evolution, within_mixture
 
-__all__ = ["Bridge", "Tempered", "temper"]
+__all__ = ["Bridge", "Gibbs", "Tempered", "temper"]
 
 Bridge = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 """Maps points `b x particles x dimension`, and their `b` problems, to log base and log ratio."""
@@ -32,7 +32,19 @@ _SHORT_STEP = -0.7  # a logarithm; one Student t that needs shorter steps fits t
 # Until the last stage a mode's share of the particles is its weight to the power of one less this.
 # Otherwise a light mode dwindles, as few particles make a poor fit, though it may yet grow heavy.
 _LEVELLING = 0.7
+_SWEEPS_PER_REFRESH = 3
 _MAX_SWEEPS = 20_000
+
+
+class Gibbs(NamedTuple):
+    """The caller's own move for some of the coordinates, which the population's moves then skip.
+
+    `refresh(points, problems, powers)` must leave each tempered density invariant. It returns the
+    new points, with their log base and log ratio.
+    """
+
+    others: Tensor  # the coordinates that it leaves alone
+    refresh: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
 
 
 class Tempered(NamedTuple):
@@ -78,20 +90,23 @@ def temper(
     patience: int = 2000,
     travel: float = _TRAVEL_PER_STAGE,
     follow_modes: bool = False,
+    gibbs: Gibbs | None = None,
 ) -> Tempered:
     """Draws from each target, starting with `problems x particles x dimension` from the base.
 
     Args:
+        travel: how far the particles move at each temperature, in autocorrelation times.
         snapshots: how many times to record each population once it has arrived. They lie about one
             autocorrelation time apart, or `patience` sweeps where the moves are slower than that.
         follow_modes: where one Student t fits badly, propose from a mixture with a component for
             each mode. It is fitted to the particles that it moves, which biases them a little.
     """
-    state = _initial_state(bridge, start)
+    free = torch.arange(start.shape[-1], device=start.device) if gibbs is None else gibbs.others
+    state = _initial_state(bridge, start, len(free))
     draws = start.new_empty(len(start), snapshots, *start.shape[1:])
     mixtures: dict[int, Mixture] = {}
     result = Tempered(draws, start.new_zeros(len(start)), start.new_zeros(len(start)), mixtures)
-    for _ in range(_MAX_SWEEPS):
+    for sweep in range(_MAX_SWEEPS):
         checkpoint()
         arrived = state.power == 1
         needed = torch.where(arrived, 1.0 + 0.5 * (state.taken == 0), 0.0).clamp_min(travel)
@@ -114,12 +129,15 @@ def temper(
                 state = state.select(state.taken < snapshots)
                 if not len(state.problem):
                     return result
-        _tune(state, _sweep(bridge, state, mixtures, stream))
+        if gibbs is not None and sweep % _SWEEPS_PER_REFRESH == 0:
+            refreshed = gibbs.refresh(state.points, state.problem, state.power)
+            state.points, state.log_base, state.log_ratio = refreshed
+        _tune(state, _sweep(bridge, state, free, mixtures, stream))
     raise ConvergenceError(f"tempering did not reach the posterior in {_MAX_SWEEPS} sweeps")
 
 
-def _initial_state(bridge: Bridge, start: Tensor) -> _State:
-    count, _, dimension = start.shape
+def _initial_state(bridge: Bridge, start: Tensor, dimension: int) -> _State:
+    count = len(start)
     problem = torch.arange(count, device=start.device)
     log_base, log_ratio = _evaluate(bridge, start, problem)
     if not log_ratio.isfinite().any(-1).all():
@@ -210,7 +228,9 @@ def _raise_power(
     return chosen * log_ratio.amax(-1) + log_weight.logsumexp(-1)
 
 
-def _sweep(bridge: Bridge, state: _State, mixtures: dict[int, Mixture], stream: Stream) -> Tensor:
+def _sweep(
+    bridge: Bridge, state: _State, free: Tensor, mixtures: dict[int, Mixture], stream: Stream
+) -> Tensor:
     """One Metropolis step of every particle, by one of the two moves.
 
     Returns how many each move proposed and had accepted, and how far those travelled.
@@ -220,7 +240,8 @@ def _sweep(bridge: Bridge, state: _State, mixtures: dict[int, Mixture], stream: 
     first_share = (state.pace[:, :1] / state.pace.sum(-1, keepdim=True)).clamp(0.1, 0.9)
     step = state.log_step.exp()
     for moving, resting in ((slice(half), slice(half, None)), (slice(half, None), slice(half))):
-        points, guides = state.points[:, moving], state.points[:, resting]
+        whole, guides = state.points[:, moving], state.points[:, resting, free]
+        points = whole[..., free]
         one = crank_nicolson(points, guides, step[:, :1], stream)
         other = differential_evolution(points, guides, step[:, 1:], stream)
         for row, problem in enumerate(state.problem.tolist() if mixtures else ()):
@@ -231,12 +252,13 @@ def _sweep(bridge: Bridge, state: _State, mixtures: dict[int, Mixture], stream: 
                 )
                 one.points[row], one.log_correction[row] = moved.points, moved.log_correction
         first = stream.uniform(*points.shape[:2]) < first_share
-        trial = torch.where(first.unsqueeze(-1), one.points, other.points)
+        trial = whole.clone()
+        trial[..., free] = torch.where(first.unsqueeze(-1), one.points, other.points)
         log_base, log_ratio = _evaluate(bridge, trial, state.problem)
         gain = log_base - state.log_base[:, moving] + torch.where(first, one.log_correction, 0.0)
         gain += state.power[:, None] * (log_ratio - state.log_ratio[:, moving])
         accept = stream.uniform(*gain.shape).log() < gain
-        state.points[:, moving] = torch.where(accept.unsqueeze(-1), trial, points)
+        state.points[:, moving] = torch.where(accept.unsqueeze(-1), trial, whole)
         state.log_base[:, moving] = torch.where(accept, log_base, state.log_base[:, moving])
         state.log_ratio[:, moving] = torch.where(accept, log_ratio, state.log_ratio[:, moving])
         distance = torch.where(first, one.distance, other.distance)

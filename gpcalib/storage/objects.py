@@ -136,6 +136,7 @@ def rebuild(kind: str, fields: Fields, supplied: Supplied) -> Any:
     if kind == "table":
         fields["data"] = fields["data"].cpu().numpy()
     if kind == "model":
+        fields["emulator"].private = True  # nobody else has it, which spares a copy
         stated, sites, model = fields.pop("stated"), fields.pop("sites"), CalibrationModel(**fields)
         if sites not in (None, list(model.sites)):
             raise ValueError("terms have other unknowns than those that were saved")

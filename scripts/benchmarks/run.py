@@ -189,6 +189,7 @@ def fitting(options):
 def measure(name, sizes):
     """In a fresh process: the call's seconds, and the process's peak memory."""
     call = CALLS[name](Workload(**sizes))
+    torch.manual_seed(0)  # BoTorch starts its optimisers at random
     with warnings.catch_warnings(action="ignore"):
         return timed(call)[1], peak_megabytes()
 

@@ -224,7 +224,11 @@ def test_each_groups_kernel_is_the_one_that_predicts(name):
         )
         found, scale = emulator.posterior(X, group), emulator.scale[group].numpy()
         close(found.mean, emulator.centre[group].numpy() + scale * mean, 1e-6)
-        close(found.variance, np.outer(np.diag(left), own.kernel.sigma.diagonal().numpy() * scale**2), 1e-4)
+        close(
+            found.variance,
+            np.outer(np.diag(left), own.kernel.sigma.diagonal().numpy() * scale**2),
+            1e-4,
+        )
     assert model.emulator.eval().posterior(X).mean.equal(before)
 
 

@@ -55,6 +55,8 @@ class FittedEmulator(Emulator, GP):
             are the state. As in GPyTorch, an edit to them takes effect after `train()` or `eval()`.
     """
 
+    private = False  # whether only gpcalib's own objects hold these kernels
+
     def __init__(
         self, labels: Labels, runs: Training, recipe: Recipe, fits: Sequence[Group]
     ) -> None:
@@ -198,7 +200,9 @@ class FittedEmulator(Emulator, GP):
 
     def private_copy(self) -> Self:
         twin = self.own_copy()
-        twin._adopt(self.fits)
+        if not self.private:
+            twin._adopt(self.fits)
+            twin.private = True
         return twin
 
     def train(self, mode: bool = True) -> Self:

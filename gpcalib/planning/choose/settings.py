@@ -16,7 +16,7 @@ from gpcalib.data.display import Tabular
 from gpcalib.data.names import Names, check_count
 from gpcalib.data.tables import PerName
 from gpcalib.numerics.parallel import LIBRARY_LOCK, progress_bar
-from gpcalib.numerics.random import evenly_spread, resolve_seed, seeded, substream
+from gpcalib.numerics.random import evenly_spread, resolve_seed, sobol, substream
 from gpcalib.planning.acquisitions import DesignAcquisition, ResponseSubsetAcquisition
 from gpcalib.planning.candidates import Candidates
 from gpcalib.planning.choose.shortlist import shortlist_of
@@ -25,6 +25,8 @@ from gpcalib.planning.forecast.result import Forecast
 from gpcalib.planning.knowledge import Knowledge, ModelOrPosterior, Subset
 
 __all__ = ["Plan", "plan_experiment"]
+
+_TRIED_STARTS, _RESTARTS, _ITERATIONS = 64, 4, 40
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -125,17 +127,21 @@ class _OnUnitScale(AcquisitionFunction):
 
 def _optimise(acquisition: DesignAcquisition, start: Tensor, seed: int) -> tuple[Tensor, float]:
     space = acquisition.space
-    with LIBRARY_LOCK, seeded(seed, start.device), torch.enable_grad(), warnings.catch_warnings():
+    # Starts of our own spare BoTorch the global generator.
+    scattered = sobol(_TRIED_STARTS, start.numel(), seed).view(-1, *start.shape).to(start)
+    scattered = scattered * (space.high > space.low)
+    with torch.no_grad():
+        best = acquisition(space.from_unit(scattered)).topk(_RESTARTS).indices
+    with LIBRARY_LOCK, torch.enable_grad(), warnings.catch_warnings():
         # A start that ends on a flat stretch only loses to the others.
         warnings.simplefilter("ignore", BotorchWarning)
         unit, value = optimize_acqf(
             _OnUnitScale(acquisition),
             space.to_unit(space.bounds),
             q=len(start),
-            num_restarts=5,
-            raw_samples=64,
-            batch_initial_conditions=space.to_unit(start)[None],
-            options={"maxiter": 40},
+            num_restarts=_RESTARTS + 1,
+            batch_initial_conditions=torch.cat([space.to_unit(start)[None], scattered[best]]),
+            options={"maxiter": _ITERATIONS},
             retry_on_optimization_warning=False,
         )
     return space.from_unit(unit.detach()), float(value)

@@ -8,13 +8,13 @@ from gpcalib.model.priors import Values
 from gpcalib.numerics.random import substream
 from gpcalib.planning.forecast.proposal import Proposal
 
-__all__ = ["NodeSource"]
+__all__ = ["NodeSource", "membership"]
 
 _INNER_PER_SD, _MOST_SDS = 6, 4  # inner values for each of a block's own sds, up to so many
 _WIDENING = 1.25
 
 
-def _membership(proposal: Proposal, likelihood: Likelihood, own_sites: list[str]) -> Tensor:
+def membership(proposal: Proposal, likelihood: Likelihood) -> Tensor:
     """`coordinates x blocks`: 1 where a coordinate is an sd on which only that block depends."""
     members = likelihood.layout.members
     assert members is not None
@@ -22,7 +22,7 @@ def _membership(proposal: Proposal, likelihood: Likelihood, own_sites: list[str]
         likelihood.responses[i]: b for b, own in enumerate(members.tolist()) for i in own if i >= 0
     }
     owners = [
-        block.get(prior.free[i], -1) if name in own_sites else -1
+        block.get(prior.free[i], -1) if likelihood.model.sites[name].sd_of else -1
         for name, prior in proposal.unknowns.priors.items()
         for i in range(prior.size)
     ]
@@ -43,7 +43,7 @@ class NodeSource:
     def __init__(self, proposal: Proposal, likelihood: Likelihood, *, nest: bool) -> None:
         self.proposal, priors = proposal, proposal.unknowns.priors
         self.own_sites = [name for name, site in likelihood.model.sites.items() if site.sd_of]
-        self.membership = _membership(proposal, likelihood, self.own_sites)
+        self.membership = membership(proposal, likelihood)
         blocks = self.membership.shape[-1]
         self.owned = self.membership.any(-1)
         widest = int(self.membership.sum(0).max()) * (nest and proposal.mixture is None)

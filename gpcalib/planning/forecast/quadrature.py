@@ -29,9 +29,8 @@ def solve_by_quadrature(batch: Replicates, seed: int) -> Solved:
     size = max(1, cost.chunk(likelihood) // _ORDER)
 
     def emulate(theta: Tensor) -> tuple[Tensor, Tensor]:
-        moments = likelihood.emulate(theta)
-        mean, covariance = layout.read(moments.mean), moments.covariance(layout.cells, layout.cells)
-        return mean, covariance.expand(*mean.shape, -1)
+        each = layout.emulated(likelihood.emulate(theta))
+        return each.mean, each.covariance.expand(*each.mean.shape, -1)
 
     def log_likelihood(theta: Tensor, panel: Tensor, replicate: Tensor) -> Tensor:
         mean, covariance = in_chunks(emulate, size, theta)

@@ -34,6 +34,7 @@ def solve_on_shared_nodes(batch: Replicates, seed: int) -> Solved:
     ample = _FEWEST * dimension if even else _AMPLE
     node_work = cost.work(likelihood) + (2 * inner - 1) * likelihood.layout.values
     pair_work = inner * (sums.features[0].numel() + _WEIGHING * blocks) / _PRODUCTS_PER_ENTRY
+    alternative = tempering_work(batch)
     everyone = active = torch.arange(len(batch.truth), device=batch.truth.device)
     used, added, work = 0, _FIRST_GOOD_NODES if even or inner > 1 else _FIRST_NODES, 0.0
     while sums.add(added, seed, used, active):
@@ -52,7 +53,7 @@ def solve_on_shared_nodes(batch: Replicates, seed: int) -> Solved:
             continue
         # Doubling again is worth it if the replicates that it would finish cost more to temper.
         finishing = (2 * (effective[active] / needed) ** 1.5).clamp_max(1).sum()
-        saved = finishing * (tempering_work(batch) + _TEMPERING_OVERHEAD / max(len(active), 1))
+        saved = finishing * (alternative + _TEMPERING_OVERHEAD / max(len(active), 1))
         if added * (node_work + len(active) * pair_work) >= saved or used >= _MOST_NODES:
             return Solved(outcomes, active)
     return Solved(sums.outcomes(everyone[:0], work), everyone)

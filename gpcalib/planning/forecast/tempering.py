@@ -10,6 +10,7 @@ from gpcalib.numerics.errors import ConvergenceError
 from gpcalib.numerics.linalg import covariance_of
 from gpcalib.numerics.parallel import run_tasks
 from gpcalib.numerics.random import Stream, substream
+from gpcalib.planning.forecast.block_moves import block_moves
 from gpcalib.planning.forecast.outcomes import Outcomes, Solved
 from gpcalib.planning.forecast.replicates import Replicates
 from gpcalib.samplers.tempering import temper
@@ -22,7 +23,9 @@ _DISAGREEMENT = 0.08  # of the variance
 
 
 def _particles(batch: Replicates) -> int:
-    return max(_FEWEST_PARTICLES, _PARTICLES_PER_DIMENSION * batch.proposal.unknowns.size)
+    gibbs = block_moves(batch, Stream(0, batch.truth.device))
+    explored = batch.proposal.unknowns.size if gibbs is None else len(gibbs.others)
+    return max(_FEWEST_PARTICLES, _PARTICLES_PER_DIMENSION * explored)
 
 
 def tempering_work(batch: Replicates) -> float:
@@ -79,7 +82,9 @@ def _two_populations(batch: Replicates, particles: int, seed: int) -> tuple[Outc
     # Shuffled, since blocks of one Sobol sequence would not be independent.
     start = start[stream.uniform(len(start)).argsort()].view(2 * count, particles, -1)
     values = proposal.unknowns.decode(
-        temper(bridge, start, stream).draws.view(count, 2 * particles, -1)
+        temper(bridge, start, stream, gibbs=block_moves(batch, stream)).draws.view(
+            count, 2 * particles, -1
+        )
     )[0]
     offset = batch.experiment.scaled(values["theta"]) - batch.truth[:, None]
     # A rank among n particles has n + 1 values, each of which stands for a share of [0, 1].
