@@ -22,6 +22,8 @@ __all__ = ["SampledEmulator"]
 
 _MAX_ROWS = 1000
 _MAX_GROUP = 12
+_HESSIAN_STEP = 1e-2  # in log length scales
+_LEAST_CURVATURE = 0.4  # about the prior's, so that a flat direction still gets a finite width
 
 
 class SampledEmulator:
@@ -57,14 +59,14 @@ class SampledEmulator:
 
     def _guide(self, number: int, fitted: Tensor) -> Prior:
         """Twice as wide as the Laplace approximation; the nugget may lie anywhere in its bounds."""
-        shifted = fitted + 1e-2 * torch.eye(len(fitted)).to(fitted)
+        shifted = fitted + _HESSIAN_STEP * torch.eye(len(fitted)).to(fitted)
         slopes = [
             loss_and_gradient(self.runs[number], self.search.family, raw[None], joint=False)[1][0]
             for raw in (fitted, *shifted[:-1])
         ]
-        hessian = (torch.stack(slopes[1:]) - slopes[0])[:, :-1] / 1e-2
+        hessian = (torch.stack(slopes[1:]) - slopes[0])[:, :-1] / _HESSIAN_STEP
         values, vectors = torch.linalg.eigh((hessian + hessian.mT) / 2)
-        sd = (vectors.square() / (values.clamp_min(0) + 0.4)).sum(-1).sqrt()
+        sd = (vectors.square() / (values.clamp_min(0) + _LEAST_CURVATURE)).sum(-1).sqrt()
         lower, upper = (ends[-1] for ends in self.search.bounds(fitted))
         beliefs: list[Belief] = list(map(Normal, fitted[:-1], 2 * sd))
         beliefs.append(Uniform(lower, upper) if lower < upper else float(lower))

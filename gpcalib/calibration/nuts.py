@@ -17,6 +17,7 @@ __all__ = ["NutsChains"]
 
 _WARM_UP = 100
 _SEPARATED = "NUTS cannot move between this posterior's separate modes; use the default sampler"
+_HOPELESS = 10  # times the draws so far; chains that need more are in different modes
 
 
 class NutsChains:
@@ -63,7 +64,7 @@ class NutsChains:
         return self.target(z.flatten(0, 1)).values.view(self.count, 1, length, -1)
 
     def adapt(self, round_: int, shortfall: float) -> None:
-        if round_ >= 1 and shortfall > 10:
+        if round_ >= 1 and shortfall > _HOPELESS:
             raise ConvergenceError(_SEPARATED)
 
     def missed(self) -> float:

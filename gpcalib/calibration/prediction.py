@@ -118,7 +118,7 @@ class Predictor:
 
         def summarise(points: Tensor) -> Tensor:
             each = self.components(points, range(len(outputs.names)), quantity)
-            means, variances = each.mean.flatten(1), each.variance.flatten(1).clamp_min(1e-300)
+            means, variances = each.mean.flatten(1), each.variance.flatten(1).clamp_min(0)
             sd = (variances.mean(0) + means.var(0, correction=0)).sqrt()
             ends = _quantiles(means, variances.sqrt(), levels)
             return torch.stack([means.mean(0), sd, *ends], -1).view(len(points), -1, 4)
@@ -133,6 +133,7 @@ def _quantiles(means: Tensor, sds: Tensor, levels: Tensor) -> Tensor:
     """Of equal mixtures of Gaussians along the first dimension, by bisection."""
     own = means + torch.special.ndtri(levels)[:, None, None] * sds
     low, high = own.amin(1), own.amax(1)
+    sds = sds.clamp_min(1e-150)  # a component may be certain
     for _ in range(_BISECTIONS):
         middle = (low + high) / 2
         below = torch.special.ndtr((middle[:, None] - means) / sds).mean(1) < levels[:, None]

@@ -20,7 +20,7 @@ from gpcalib.samplers.exploration import Exploration
 
 __all__ = ["Chains", "ManyChains", "sample"]
 
-Likeness = Callable[[dict[str, Tensor]], Callable[[], Any]]
+SurrogateModel = Callable[[dict[str, Tensor]], Callable[[], Any]]
 
 _MAX_COPIES = 16
 _DRAWS_PER_COPY = 50  # effective ones; every chain must warm up, which more chains would not repay
@@ -45,7 +45,7 @@ def sample(
     seed: int | None = 0,
     progress: bool | None = None,
     chunk: int = 256,
-    likeness: Likeness | None = None,
+    likeness: SurrogateModel | None = None,
     device: torch.device | str | None = None,
 ) -> Chains:
     """Sample a Pyro model, such as one that extends `calibration_program`.
@@ -86,8 +86,8 @@ class ManyChains(MCMCKernel):
         copies: how many chains leave each of 16 starting points.
         chunk: the largest batch to give the model, which bounds the memory.
         device: where to return the draws.
-        likeness: given posterior draws by site, returns a cheaper model with the same sites. It
-            may steer the trajectories; the model itself still accepts or rejects them.
+        likeness: given posterior draws by site, returns a cheaper surrogate with the same sites.
+            It may steer the trajectories; the model itself still accepts or rejects them.
     """
 
     def __init__(
@@ -98,12 +98,12 @@ class ManyChains(MCMCKernel):
         seed: int | None = 0,
         chunk: int = 256,
         device: torch.device | str | None = None,
-        likeness: Likeness | None = None,
+        likeness: SurrogateModel | None = None,
         on_step: Callable[[], object] = lambda: None,
     ) -> None:
         self.model, self.copies = model, check_count(copies, "copies", 1, 4096)
         self.seed, self.chunk, self.device = resolve_seed(seed), chunk, device
-        self.likeness, self.on_step = likeness, on_step
+        self.surrogate, self.on_step = likeness, on_step
         self.transforms: dict[str, Any] = {}
 
     @property
@@ -117,7 +117,7 @@ class ManyChains(MCMCKernel):
     def setup(self, warmup_steps: int, *args: Any, **kwargs: Any) -> None:
         model = partial(self.model, *args, **kwargs) if args or kwargs else self.model
         self.potential, self.seed = _potential(model, self.chunk), substream(self.seed, 0)
-        options = _TUNING_ESS, self.copies, self.seed, self.likeness, self.on_step
+        options = _TUNING_ESS, self.copies, self.seed, self.surrogate, self.on_step
         self.chains: Any = _converge(self.potential, "chains", *options).runner
 
     @torch.no_grad()
@@ -138,19 +138,19 @@ def _converge(
     ess: int,
     copies: int | None,
     seed: int,
-    likeness: Likeness | None,
+    surrogate: SurrogateModel | None,
     on_step: Callable[[], object],
 ) -> Converged:
-    def surrogate(values: Tensor) -> Potential:
-        assert likeness is not None
-        return Potential(likeness(potential.unpack(values)), potential.chunk)
+    def forces(values: Tensor) -> Potential:
+        assert surrogate is not None
+        return Potential(surrogate(potential.unpack(values)), potential.chunk)
 
     def start(exploration: Exploration) -> Runner:
         own = substream(seed, 0, len(exploration.draws))
         if sampler == "nuts":
             return NutsChains(potential, exploration, own, on_step)
         most = max(1, min(_MAX_COPIES, ess // _DRAWS_PER_COPY, potential.batch // STARTS))
-        stream, steering = Stream(own, potential.device), surrogate if likeness else None
+        stream, steering = Stream(own, potential.device), forces if surrogate else None
         return BatchedChains(potential, exploration, copies or most, stream, steering, on_step)
 
     labels = [name for name, site in potential.sites.items() for _ in range(site.value.numel())]

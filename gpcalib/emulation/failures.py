@@ -36,6 +36,9 @@ _REGIME_SHARE = 0.12  # of the rows; a smaller corner of one round value is take
 _SWITCH, _ABSURD = 10, 1000  # ranges of the other values; for a round value, and for any others
 _OVERFLOW = 1e150  # its square is not a float
 _INTEGER_LIMITS = {2.0**bits - less for bits in (15, 16, 31, 32, 63, 64) for less in (0, 1)}
+_LEAST_SURPRISE = 0.25  # a suspect that lies nearer a linear trend than this is not worth a fit
+_ROUND_SHARE = 0.25  # in a column with more round values than this, roundness is no evidence
+_SEPARATED = 0.95  # the area under the ROC curve at which rows count as one region of the inputs
 
 
 class _Suspect(NamedTuple):
@@ -72,7 +75,7 @@ def refuse_failures(x: Tensor, theta: Tensor, y: Table) -> None:
             )
     ranked.sort(key=lambda each: (each[2].chance >= _UNLIKELY, not each[2].round, -each[0]))
     for surprise, column, suspect, others in ranked[:_MOST_EXAMINED]:
-        if surprise > 0.25 or suspect.chance < _UNLIKELY:
+        if surprise > _LEAST_SURPRISE or suspect.chance < _UNLIKELY:
             expected = _expected(x, theta, y.values[:, column].cpu().numpy(), suspect, others)
             if expected is not None:
                 problem = f"but the other runs lead one to expect about {expected:.3g}. {_REMEDY}"
@@ -103,7 +106,7 @@ def _suspects(values: np.ndarray) -> list[_Suspect]:
     levels, repeats = np.unique(values[np.isfinite(values)], return_counts=True)
     if len(levels) < _LEAST_ROWS:
         return []
-    precise, most = _is_round(levels).mean() < 0.25, _MOST_FAILED * repeats.sum()
+    precise, most = _is_round(levels).mean() < _ROUND_SHARE, _MOST_FAILED * repeats.sum()
 
     def stands_out(chosen: np.ndarray) -> bool:
         return bool((_is_code(chosen) | (precise & _is_round(chosen))).all())
@@ -197,7 +200,7 @@ def _contiguous(points: np.ndarray, rows: np.ndarray, others: np.ndarray) -> boo
     score = basis @ np.linalg.lstsq(basis, rows[known].astype(float))[0]
     if rows.sum() <= points.shape[-1] / 2:
         return False
-    return bool((score[rows[known], None] > score[others[known]][:1000]).mean() > 0.95)
+    return bool((score[rows[known], None] > score[others[known]][:1000]).mean() > _SEPARATED)
 
 
 def _predict(

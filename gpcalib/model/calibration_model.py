@@ -196,6 +196,7 @@ class CalibrationModel(Tabular):
         """Quasi-random draws from the prior, each `count x length`; `skip` gives further ones."""
         unknowns = unknowns or Unknowns(self.priors)
         seed, skip = (substream(seed, skip), 0) if self.constraint else (seed, skip)
+        # A constraint discards draws, so try ever more until enough are left.
         for total in (count, 4 * count, 32 * count, 256 * count + 1024):
             scores = sobol_normal(total, unknowns.size, seed, skip).to(self.device)
             values = unknowns.decode(unknowns.draw(scores, substream(seed, skip)))[0]

@@ -14,6 +14,8 @@ Objective = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 _LONGEST_STEP = 2.0
 _SUFFICIENT_DECREASE = 1e-4
+_BACKTRACKING = 0.3  # what is left of a step that failed
+_POWELL_DAMPING = 0.2  # the least share of the expected curvature, which keeps it positive
 
 
 def minimise(
@@ -69,7 +71,7 @@ def minimise(
         point = torch.where(better[:, None], trial, point)
         gradient = torch.where(better[:, None], trial_gradient, gradient)
         value = torch.where(better, trial_value, value)
-        length = torch.where(better, 1.0, 0.3 * length)
+        length = torch.where(better, 1.0, _BACKTRACKING * length)
 
     for kept, current in zip(best, (point, value, curvature), strict=True):
         kept[rows] = current
@@ -83,7 +85,8 @@ def _damped_update(curvature: Tensor, step: Tensor, change: Tensor) -> Tensor:
     # Shrinking a model that proved too stiff lets flat problems take long steps at once.
     shrink = (found / expected).clamp(0.5, 1)
     image, expected = image * shrink, expected * shrink
-    share = torch.where(found < 0.2 * expected, 0.8 * expected / (expected - found), 1.0)
+    least = _POWELL_DAMPING * expected
+    share = torch.where(found < least, (expected - least) / (expected - found), 1.0)
     change = torch.lerp(image, change, share)
     gained = change[:, :, None] * (change / (change * step).sum(-1, True))[:, None, :]
     lost = image[:, :, None] * (image / expected)[:, None, :]

@@ -18,6 +18,8 @@ from gpcalib.planning.knowledge import Knowledge
 __all__ = ["Criterion", "CriterionLike", "PredictionVariance"]
 
 _MAX_TARGETS = 256
+_BOUNDLESS = 1e30  # a standardised variance
+_PRESENT_DRAWS = 1024
 _NAMED: dict[str, Callable[[Tensor], Tensor]] = {
     "trace": lambda covariance: covariance.diagonal(dim1=-2, dim2=-1).sum(-1),
     "determinant": torch.linalg.det,
@@ -111,11 +113,11 @@ class Criterion:
             return float(self(knowledge.covariance, None))
         # A measurement with boundless noise says nothing, and spares a path for empty designs.
         blind = Design.crossing(self.x[:1], self.responses[:1])
-        design = knowledge.after(blind._replace(known=blind.known + 1e30))
+        design = knowledge.after(blind._replace(known=blind.known + _BOUNDLESS))
         means = [blind.known] if knowledge.past is None else [knowledge.past.means, blind.known]
         data = Measurements(design, torch.cat(means), blind.known)
-        values = knowledge.draw(1024, seed)
-        draws = {name: value.expand(1024, -1) for name, value in values.items()}
+        values = knowledge.draw(_PRESENT_DRAWS, seed)
+        draws = {name: value.expand(_PRESENT_DRAWS, -1) for name, value in values.items()}
         x = self.model.emulator.input_space.from_unit(self.x)
         predictor = Predictor(self.model, data, draws, "bayes")
         each = predictor.components(x, self.responses, self.stated.quantity)

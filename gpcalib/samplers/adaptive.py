@@ -19,6 +19,11 @@ _MAX_ROUNDS = 12
 _KEPT_ROUNDS = 3  # earlier ones had the poorest proposals, and can hold long spells in one place
 _NUISANCE_R_HAT = 1.05
 _STUCK_R_HAT = 1.5  # after two rounds, chains this far apart will not meet without a better map
+_R_HAT = 1.01  # as Vehtari and others (2021) advise
+_CHANCE_R_HAT = 16  # over the effective sample size: what chance alone adds among 32 half chains
+_MARGIN = 1.2  # on the draws that seem to be needed, so that one more round usually ends it
+_GROWTH = 0.4, 1.5  # the least and the most that a round adds, against the draws so far
+_LONGEST_ROUND = 32  # first rounds
 
 
 @dataclass(frozen=True)
@@ -94,7 +99,7 @@ def converge(
         labels: a name for each of the target's values.
         main: marks the values that must reach `ess`, and an R-hat of max(1.01, 1 + 16/`ess`).
     """
-    limit = max(1.01, 1 + 16 / ess)
+    limit = max(_R_HAT, 1 + _CHANCE_R_HAT / ess)
     limits = torch.where(main, limit, max(limit, _NUISANCE_R_HAT))
     exploration = None
     while True:
@@ -113,8 +118,8 @@ def converge(
             if shortfall <= 1 or (round_ >= 2 and r_hat.max() > _STUCK_R_HAT):
                 break
             so_far = sum(part.shape[2] for part in kept)
-            length = math.ceil(so_far * min(max(1.2 * shortfall - 1, 0.4), 1.5))
-            length = min(length, 32 * runner.first_length(ess))
+            length = math.ceil(so_far * min(max(_MARGIN * shortfall - 1, _GROWTH[0]), _GROWTH[1]))
+            length = min(length, _LONGEST_ROUND * runner.first_length(ess))
             runner.adapt(round_, shortfall)
         else:
             raise ConvergenceError(

@@ -20,16 +20,21 @@ Surrogate = Callable[[Tensor], Target]
 
 STARTS = 16
 _WARM_UP = 6  # steps; the starts are already near the posterior
-_JUMPS_AHEAD = 512
+_JUMPS_AHEAD = 512  # proposals evaluated in one batch
 _PILOTS, _PILOT_JUMPS = 2, 1536  # refits before the first draw, and the proposals behind each
-_HOPELESS_RATE, _AMPLE_RATE = 0.05, 0.5
+_HOPELESS_RATE, _AMPLE_RATE = 0.05, 0.5  # of acceptance; a refit helps only between them
 _EVEN_SHARE = 0.25  # of the proposals, which go to all the modes alike
 _MAX_JUMPS = 20  # in one step, in few dimensions
 _MAX_LEAPFROGS = 48
 _TRAJECTORY_LENGTH = 2.0  # in posterior sds, about a third of a Gaussian's orbit
-_ACCEPTANCE = 0.72
+_ACCEPTANCE = 0.72  # a little above the optimum of 0.65, for narrow necks
 _SURROGATE_ERROR = 0.6  # nats
 _REFIT_DRAWS = 3072
+_ACCEPTED_PER_STEP = 0.7  # jumps, at which successive draws are nearly independent
+_MANY_DIMENSIONS = 16  # from which a mixture leaves chains stranded in the tails
+_FIRST_TUNING, _RETUNING = 160, 64  # trajectories over all the chains, to set the step size
+_LOG_STEPS = -7.0, 0.3  # in posterior sds; a Gaussian's leapfrog is unstable beyond 2
+_SURROGATE_TRIALS = 64
 
 
 def _proposal(points: Tensor, modes: Mixture) -> Mixture:
@@ -74,16 +79,17 @@ class BatchedChains:
         self._pending: list[tuple[Tensor, Tensor]] = []
         starts = stream.resample(self.particles.new_zeros(len(self.particles)), STARTS)
         self.state = self._states(self.particles[starts]).repeat_interleave(copies, 0)
-        rate = self._pilot(max(4, _JUMPS_AHEAD // self.count))
+        trial = max(4, _JUMPS_AHEAD // self.count)
+        rate = self._pilot(trial)
         # Tempered particles are too few and too closely related to show the tails well.
         for _ in range(_PILOTS):
             if len(self.modes) == 1 and not _HOPELESS_RATE < rate < _AMPLE_RATE:
                 break
             self._pilot(_PILOT_JUMPS // self.count)
             self._refit()
-            rate = self._pilot(max(4, _JUMPS_AHEAD // self.count))
+            rate = self._pilot(trial)
         self.history.clear()
-        self.work_harder(0.7 / max(rate, 1e-3))
+        self.work_harder(_ACCEPTED_PER_STEP / max(rate, 1e-3))
 
     def _pilot(self, jumps: int) -> float:
         """The share of some jumps that were accepted."""
@@ -145,7 +151,7 @@ class BatchedChains:
         self.state = self._states(self.position)
         self._pending.clear()
         if self.hamiltonian:
-            self._tune(1 + 64 // self.count)
+            self._tune(1 + _RETUNING // self.count)
 
     def work_harder(self, times: float) -> None:
         """Make more jumps in each step, and turn to trajectories once those would cost less.
@@ -154,17 +160,19 @@ class BatchedChains:
         dimensions, where they leave chains stranded.
         """
         self.jumps = max(self.jumps, round(self.jumps * times))
-        if self.hamiltonian or self.jumps > _MAX_JUMPS / (1 + (self.target.size / 16) ** 3):
+        if self.hamiltonian or self.jumps > _MAX_JUMPS / (
+            1 + (self.target.size / _MANY_DIMENSIONS) ** 3
+        ):
             self.jumps = 1
             if not self.hamiltonian:
                 self.hamiltonian, self.log_step = True, -0.25 * math.log(self.target.size)
                 self._choose_forces()
-                self._tune(5 + 160 // self.count)
+                self._tune(5 + _FIRST_TUNING // self.count)
 
     def _choose_forces(self) -> None:
         """The surrogate steers the trajectories if it follows the posterior closely."""
         if self.surrogate is not None:
-            sample = self.particles[:: len(self.particles) // 64]
+            sample = self.particles[:: len(self.particles) // _SURROGATE_TRIALS]
             _, exact, values = self.target(sample)
             cheap = self.surrogate(values)
             if (exact - cheap(sample).log_likelihood).std() < _SURROGATE_ERROR:
@@ -208,4 +216,4 @@ class BatchedChains:
     def _tune(self, rounds: int) -> None:
         for index in range(rounds):
             self.log_step += 2 * (self._follow_trajectory() - _ACCEPTANCE) / (1 + index / 3)
-            self.log_step = min(max(self.log_step, -7.0), 0.3)
+            self.log_step = min(max(self.log_step, _LOG_STEPS[0]), _LOG_STEPS[1])

@@ -35,6 +35,7 @@ _TRAVEL = (0.6, 2.0, 3.0)
 _PATIENCE = 8  # the most sweeps for each of those times
 _RUGGED = 1.0  # nats gained by resolving the modes
 _LOST_EVIDENCE = 5.0  # nats; an unbiased estimate exceeds the truth by this in under 1% of runs
+_MANY_DIMENSIONS = 20  # from which even a costly target needs all the first particles
 
 
 class Exploration(NamedTuple):
@@ -72,7 +73,9 @@ def explore(
     Raises:
         ConvergenceError: if even the largest populations disagree.
     """
-    first = _PARTICLES // (2 if target.batch < _COSTLY_BATCH and target.size < 20 else 1)
+    first = _PARTICLES // (
+        2 if target.batch < _COSTLY_BATCH and target.size < _MANY_DIMENSIONS else 1
+    )
     most = min(_MOST_PARTICLES, max(_GROWTH * _PARTICLES, _MOST_CALLS * target.batch))
     total = first if after is None else _GROWTH * after.particles * len(after.populations)
     highest = -torch.inf if after is None else after.log_evidence

@@ -21,7 +21,7 @@ def trajectory(
     """The end points, and the kinetic energy lost on the way, for the caller's Metropolis test.
 
     The inverse mass is `factor @ factor.T`, and `step` is `chains x 1`. The map preserves volume
-    and is reversible whatever the forces, so `log_density` may be a cheap likeness of the target.
+    and is reversible whatever the forces, so `log_density` may be a cheap surrogate for the target.
     """
     momentum = stream.normal(*points.shape)
     kinetic = momentum.square().sum(-1) / 2

@@ -34,6 +34,9 @@ _SHORT_STEP = -0.7  # a logarithm; one Student t that needs shorter steps fits t
 _LEVELLING = 0.7
 _SWEEPS_PER_REFRESH = 3
 _MAX_SWEEPS = 20_000
+_LEAST_SHARE = 0.1  # of the proposals for either move, so that its pace is still measured
+_PACE_UPDATE = 0.3  # the weight of the latest sweep
+_LEAST_LOG_STEP = -12
 
 
 class Gibbs(NamedTuple):
@@ -237,7 +240,9 @@ def _sweep(
     """
     half = state.points.shape[1] // 2
     tally = state.pace.new_zeros(3, *state.pace.shape)
-    first_share = (state.pace[:, :1] / state.pace.sum(-1, keepdim=True)).clamp(0.1, 0.9)
+    first_share = (state.pace[:, :1] / state.pace.sum(-1, keepdim=True)).clamp(
+        _LEAST_SHARE, 1 - _LEAST_SHARE
+    )
     step = state.log_step.exp()
     for moving, resting in ((slice(half), slice(half, None)), (slice(half, None), slice(half))):
         whole, guides = state.points[:, moving], state.points[:, resting, free]
@@ -271,7 +276,7 @@ def _tune(state: _State, tally: Tensor) -> None:
     """Steer each move's step towards its acceptance rate, and favour the move that travels."""
     proposed, accepted, travelled = tally
     state.log_step += 2 * (accepted - _ACCEPTANCE * proposed) / (proposed + 8)
-    state.log_step.clamp_(-12, 0)
-    state.pace = 0.7 * state.pace + 0.3 * (travelled + 1e-6) / (proposed + 1)
+    state.log_step.clamp_(_LEAST_LOG_STEP, 0)
+    state.pace = state.pace.lerp((travelled + 1e-6) / (proposed + 1), _PACE_UPDATE)
     state.travel += travelled.sum(-1) / state.points.shape[1]
     state.sweeps += 1

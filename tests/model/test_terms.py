@@ -122,6 +122,15 @@ def test_a_term_that_depends_on_theta_and_a_term_of_other_data():
     close(gc.preposterior(posterior, None, "y").sd, expected[1][0] ** 0.5, 0.06)
 
 
+def test_a_response_that_no_term_reaches_has_exactly_no_discrepancy():
+    problem = Linear()
+    model = problem.model.replace(discrepancy=None, terms=[Brownian()])
+    posterior = gc.calibrate(model, problem.x, problem.measure(problem.x), ess=100)
+    found = posterior.predict([0.5], quantity="discrepancy")
+    assert found.sd[0, 0] > 0
+    assert found.sd[0, 2] == found.lower[0, 2] == found.upper[0, 2] == 0
+
+
 def test_terms_that_clash_are_refused():
     with pytest.raises(ValueError, match="terms has 'offset' more than once"):
         Linear().model.replace(terms=[Offset(), Offset()])

@@ -84,6 +84,28 @@ def test_posteriors_of_version_1_predict_as_they_did_also_when_saved_again(name,
             within(torch.cat([found.mean, found.sd]), expected, 1e-6 * np.array(expected[1]))
 
 
+class Gain(gc.Term):
+    def priors(self):
+        return {"gain": dist.Normal(0.0, 0.02)}
+
+    def mean(self, values, entries):
+        return values["gain"] * entries.simulated
+
+
+def falling(x, theta):
+    return theta[0] * x[0] ** 2 / 2, theta[0] * x[0]
+
+
+def test_files_of_version_2_open_whole():
+    folder = STORED.with_name("version_2")
+    expected = json.loads((folder / "expected.json").read_text())
+    posterior = gc.load(folder / "posterior.gpc", source=falling, terms=[Gain()])
+    found = posterior.predict([1.5], quantity="measurement")
+    close(torch.cat([found.mean, found.sd]), expected["prediction"], 1e-6)
+    assert vars(posterior.record) == expected["record"]
+    close(posterior.model.to_frame().to_numpy(), expected["beliefs"], 1e-6)
+
+
 def test_damaged_foreign_and_newer_files(beam_emulator, tmp_path, monkeypatch):
     path = tmp_path / "item.gpc"
     gc.save(beam_emulator, path)

@@ -16,6 +16,8 @@ from gpcalib.kernels.separable import SeparableKernel
 __all__ = ["Group", "Recipe", "Training", "condition", "estimate"]
 
 _LEAST_DOF = 3
+_EXACT_FIT = 1e-11  # of a response's spread: rounding error
+_LEAST_RESCALING = 0.25  # held-out errors may at most halve a stated sd
 
 
 class Training(NamedTuple):
@@ -112,7 +114,7 @@ def _usable(runs: Training, recipe: Recipe, pool: list[int], names: Sequence[str
 def _search(search: Search, runs: Runs, sharing: str) -> list[tuple[list[int], Tensor]]:
     """Responses that the mean fits exactly say nothing about R, and join the first group."""
     misfit = runs.y - runs.basis @ torch.linalg.lstsq(runs.basis, runs.y, driver="gels").solution
-    exact = misfit.abs().amax(0) < 1e-11
+    exact = misfit.abs().amax(0) < _EXACT_FIT
     exactly_fitted, columns = (
         exact.nonzero().flatten().tolist(),
         (~exact).nonzero().flatten().tolist(),
@@ -137,7 +139,7 @@ def _sigma(process: Process, plain: bool) -> tuple[Tensor, float]:
     # Held-out errors raise a variance in full, but lower it only halfway on the log scale:
     # they do not test the places between runs, where a kink can hide.
     ratio = torch.cat([by_cell, by_run]).square().mean(0) * dof / process.scatter.diagonal()
-    ratio = torch.maximum(ratio, ratio.sqrt()).clamp_min(0.25)
+    ratio = torch.maximum(ratio, ratio.sqrt()).clamp_min(_LEAST_RESCALING)
     # Akaike's final prediction error allows for the hyperparameters having seen those errors.
     fitted = min(max(1, len(process.raw) / process.size), dof / 3)
     stretch = (ratio * (dof + fitted) / (dof - fitted) / dof).sqrt()

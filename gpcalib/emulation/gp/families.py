@@ -19,6 +19,8 @@ Points = tuple[Tensor, Tensor]
 
 _TYPICAL_LENGTHSCALE = 0.7  # times the root of the columns, as distances in the unit cube grow
 _LOG_LENGTHSCALE_SD = 1.5
+_START_OFFSETS = (-1.7, -0.5, 0.7)  # in log length scales: rough, middling and smooth
+_OWN_KERNEL_SD = 5  # in raw parameters; it only keeps a user's kernel from drifting without end
 
 
 class ProductFamily:
@@ -58,7 +60,7 @@ class ProductFamily:
 
     def starts(self) -> Tensor:
         """The same for every order of the columns."""
-        levels = itertools.product((-1.7, -0.5, 0.7), repeat=2)
+        levels = itertools.product(_START_OFFSETS, repeat=2)
         grid = self.typical + torch.tensor(list(levels), dtype=torch.float64)
         return grid.repeat_interleave(torch.tensor(self.sizes), -1).unique(dim=0)
 
@@ -117,7 +119,9 @@ class UserFamily:
 
     def log_prior(self, raw: Tensor) -> Tensor:
         """The kernel's own priors, and a wide one about its given values."""
-        return self._call(raw) - 0.5 * ((raw - self.starts()[0].to(raw)) / 5).square().sum(-1)
+        return self._call(raw) - 0.5 * (
+            (raw - self.starts()[0].to(raw)) / _OWN_KERNEL_SD
+        ).square().sum(-1)
 
 
 class _Caller(torch.nn.Module):

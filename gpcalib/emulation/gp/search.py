@@ -22,6 +22,8 @@ MAX_STORED = 2**29
 NUGGET_FLOOR = 1e-10
 _NUGGET_STARTS = (1e-8, 1e-3, 1e-1)
 _PILOT_RUNS = 256
+_NUGGET_CEILING = 100.0  # times the signal's variance: a response that is all noise
+_NUGGET_PENALTY = 0.1  # nats for each e-fold
 
 
 @dataclass(frozen=True)
@@ -41,12 +43,14 @@ class Search:
 
     def log_prior(self, raw: Tensor) -> Tensor:
         """The nugget's prior leans gently to a simulator that can be interpolated."""
-        return self.family.log_prior(raw[..., :-1]) - 0.1 * raw[..., -1]
+        return self.family.log_prior(raw[..., :-1]) - _NUGGET_PENALTY * raw[..., -1]
 
     def bounds(self, like: Tensor) -> tuple[Tensor, Tensor]:
         lower = like.new_full(like.shape[-1:], self.family.lower)
         upper = like.new_full(like.shape[-1:], self.family.upper)
-        ends = (NUGGET_FLOOR, 100.0) if self.nugget is None else (self.nugget, self.nugget)
+        ends = (
+            (NUGGET_FLOOR, _NUGGET_CEILING) if self.nugget is None else (self.nugget, self.nugget)
+        )
         lower[-1], upper[-1] = (math.log(max(end, NUGGET_FLOOR)) for end in ends)
         return lower, upper
 
@@ -61,7 +65,7 @@ class Search:
         starts = self.starts(runs.y)
         table = self._losses(pilot, starts)
         side = max(len(pilot.theta), len(pilot.x))
-        found = []
+        found = []  # few runs have many local optima and are cheap to fit, so they get more tries
         if sharing != "separate":
             tries = 12 if side <= 50 else 6 if side <= 100 else 3
             best = table.sum(-1).argsort()[:tries]

@@ -13,6 +13,8 @@ __all__ = ["SubsetSearch", "pareto_front"]
 Item = TypeVar("Item")
 
 _MAX_EXCHANGES = 20
+_MAX_DEPTH = 12  # the subset size that the beam's width allows for, where only a budget is given
+_FIRST_WIDENING = 4  # of the beam that grows into pairs
 
 
 def pareto_front(
@@ -65,7 +67,7 @@ class SubsetSearch:
 
     def _grow(self) -> None:
         candidates = self.candidates
-        depth = candidates.size or int(min(len(candidates.items), 12))
+        depth = candidates.size or int(min(len(candidates.items), _MAX_DEPTH))
         width = max(1, self.effort // (depth * len(candidates.optional)))
         beam = [candidates.required]
         self.visit(beam)
@@ -74,7 +76,7 @@ class SubsetSearch:
             ordered = self._best(grown)
             # Responses that are useless alone can be the best pair, and pairs are cheap to score.
             first = len(ordered[0]) == len(candidates.required) + 1
-            beam = ordered[: 4 * width if first else width]
+            beam = ordered[: _FIRST_WIDENING * width if first else width]
             if candidates.priced and (candidates.size is None or candidates.budget < math.inf):
                 front = self.front(ordered)
                 beam += front[:: max(1, len(front) // width)]

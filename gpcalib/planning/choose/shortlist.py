@@ -18,6 +18,8 @@ _RESCORED = 60
 _SEARCH_WORK, _LEAST_EFFORT = 3_000_000, 1000  # matrix entries; subsets
 _CONFUSION_EFFORT = 200  # subsets; that score compares every pair of its draws
 _TYPICAL_SIZE = 6  # of a subset, where only a budget is given
+_SCORE_OVERHEAD = 200  # the work of a score that does not grow with its matrix
+_SECOND_SCORE_PACE = 1.5  # it takes a place this much less often than the first: two in five
 
 
 class Shortlist(NamedTuple):
@@ -33,7 +35,7 @@ def screen_searches(
     check_side(experiment.side(candidates.size or 1))
     screen = acquisition.screen(candidates.items, _SEARCH_NODES)
     side = experiment.side(candidates.size or min(len(candidates.items), _TYPICAL_SIZE))
-    effort = max(_LEAST_EFFORT, _SEARCH_WORK // (200 + side**2))
+    effort = max(_LEAST_EFFORT, _SEARCH_WORK // (_SCORE_OVERHEAD + side**2))
     return (
         SubsetSearch(candidates, screen.local, effort),
         SubsetSearch(candidates, screen.confusion, _CONFUSION_EFFORT),
@@ -59,5 +61,5 @@ def shortlist_of(
     scores = {subset: local.scores[subset] for subset in found}
     scores |= dict(zip(leading, fine.local(leading), strict=True))
     turns: list[tuple[float, Subset]] = list(enumerate(sorted(leading, key=scores.__getitem__)))
-    turns += [(1.5 * i + 0.5, subset) for i, subset in enumerate(unconfused)]
+    turns += [(_SECOND_SCORE_PACE * i + 0.5, subset) for i, subset in enumerate(unconfused)]
     return Shortlist(list(dict.fromkeys(subset for _, subset in sorted(turns)))[:count], scores)

@@ -58,6 +58,7 @@ def _temper_batch(batch: Replicates, particles: int, seed: int) -> Outcomes:
     while particles <= _MOST_PARTICLES:
         outcomes, between = _two_populations(batch, particles, substream(seed, particles))
         total = outcomes.covariance.diagonal(dim1=-2, dim2=-1).sum(0)
+        # The gap that sampling error alone gives, with room for its scatter among replicates.
         chance = (1 + 5 / len(between) ** 0.5) / particles
         if (between.sum(0) <= (_DISAGREEMENT + chance) * total).all():
             return outcomes
