@@ -39,7 +39,7 @@ def to_arviz(draws: Values, predictor: Predictor, readings: Readings | None) -> 
             groups["posterior"][name] = value if name in dims else value[..., 0]
 
     if readings is not None:
-        model.emulator.check_unchanged()
+        model.check_unchanged()
         name, axis = unused("measurements"), unused("reading")
         places = zip(readings.response.tolist(), readings.row.tolist(), strict=True)
         dims[name], coords[axis] = [axis], [f"{model.responses[j]}[{row}]" for j, row in places]

@@ -24,6 +24,8 @@ from gpcalib.samplers.target import Evaluation
 
 __all__ = ["Potential"]
 
+_CHANGING_SITES = "model must have the same latent sites each time that it runs"
+
 _ORDINARY_BATCH = 256
 _DRAWN_AT_ONCE = 16  # fixed, so that the draws do not depend on the chunk size
 _PROBES = 5
@@ -59,7 +61,7 @@ class Potential:
             raise ValueError(_NO_LATENTS)
         self.sites, self.size, self.nesting = survey.sites, survey.size, survey.nesting
         self.device = next(iter(self.sites.values())).value.device
-        self.widened = True
+        self.uses_float64 = True
         self.discrete, self.broadcasts, self._batch = survey.discrete, False, batch
         if batch is not None:
             self.broadcasts = True
@@ -67,7 +69,7 @@ class Potential:
         try:
             self(probes := self.draw(_PROBES, seed=0))
         except RuntimeError:  # some of torch's operations refuse to mix the two precisions
-            self.widened = False
+            self.uses_float64 = False
             probes = self.draw(_PROBES, seed=0)
         if not _same(self(probes), self(probes)):
             raise ValueError(
@@ -148,7 +150,7 @@ class Potential:
                 log_joint = TraceEinsumEvaluator(trace, True, self.nesting).log_prob(trace)
                 log_likelihood = log_joint + decoded.log_jacobian - decoded.log_prior
         if list(decoded.values) != list(self.sites):
-            raise ValueError("model must have the same latent sites each time that it runs")
+            raise ValueError(_CHANGING_SITES)
         values = torch.cat(list(decoded.values.values()), -1)
         return Evaluation(decoded.log_prior, log_likelihood, values)
 
@@ -216,7 +218,7 @@ class _Decode(Messenger):
         if msg["is_observed"] or site_is_subsample(msg) or fn.support.is_discrete:
             return
         if name not in self.potential.sites:
-            raise ValueError("model must have the same latent sites each time that it runs")
+            raise ValueError(_CHANGING_SITES)
         site = self.potential.sites[name]
         gap = (self.potential.nesting + fn.event_dim - site.value.dim()) * len(self.batch)
         leading = torch.Size([*self.batch, *[1] * gap])
@@ -232,7 +234,7 @@ class _Decode(Messenger):
             value = transform(z)
             stretch = transform.log_abs_det_jacobian(z, value)
             stretch = self._total(stretch.expand(z.shape[: z.dim() - transform.domain.event_dim]))
-            value = value if self.potential.widened else value.to(site.value.dtype)
+            value = value if self.potential.uses_float64 else value.to(site.value.dtype)
             log_prob = fn.log_prob(value)
             self.log_jacobian = self.log_jacobian + stretch
             # A density that varies with an enumerated site is left to the sum over those.

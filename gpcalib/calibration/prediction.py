@@ -90,7 +90,7 @@ class Predictor:
         self, x: Tensor, responses: Sequence[int], quantity: str, size: int = 1
     ) -> Gaussian:
         """Standardised, with a mean `draws x blocks x size` as in `Targets`."""
-        self.model.emulator.check_unchanged()
+        self.model.check_unchanged()
         unit, design = self.model.emulator.input_space.to_unit(x), self.data.design
         targets = Targets(
             self.model, design, unit, responses, quantity, size=size, coupled=self.coupled

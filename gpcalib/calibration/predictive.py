@@ -58,7 +58,7 @@ def held_out_log_density(
     """log p(yᵢ | the other values, θ, φ), as leave-one-out needs where the values are dependent."""
     layout, entry, means = likelihood.layout, readings.entry, readings.data.means
     own, others = readings.standardise(readings.values), readings.total[entry] - readings.weight
-    # The mean of each value's own repeats. Where it has none, that gets no weight.
+    # The mean of the other readings of the same entry. Where there are none, it gets no weight.
     repeated = (means * readings.total)[entry] - own * readings.weight
     repeated = repeated / others.clamp_min(torch.finfo(own.dtype).tiny)
 

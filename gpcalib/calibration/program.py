@@ -39,7 +39,7 @@ class Program:
 
     def __init__(self, model: CalibrationModel, tables: Tables, method: str) -> None:
         check_choice(method, ("bayes", "modular", "full"), "method")
-        model.emulator.check_unchanged()
+        model.check_unchanged()
         self.model, self.tables, self.method = model, tables, method
         self.readings = Readings(model, tables, unknown_offset(model, tables[1]))
         self.data, design = self.readings.data, self.readings.design
@@ -51,7 +51,9 @@ class Program:
             priors |= {name: Prior(v.tolist(), model.device) for name, v in estimates.items()}
         self.sampled = None
         extra = (
-            _HELD_PER_ENTRY * len(design.response) - likelihood.layout.values if model.white else 0
+            _HELD_PER_ENTRY * len(design.response) - likelihood.layout.matrix_size
+            if model.independent_errors
+            else 0
         )
         if method == "full":
             self.sampled = SampledEmulator(model.emulator, design.responses)
@@ -64,10 +66,8 @@ class Program:
         return values
 
     def log_likelihood(self, values: Values) -> Tensor:
-        """Of the measurements and the terms' evidence, up to a constant."""
-        evidence = self.model.log_evidence(values)
-        total = self.log_prob(self.data, values)
-        return total if evidence is None else total + evidence
+        """Of the measurements and the terms' other data, up to a constant."""
+        return self.log_prob(self.data, values) + self.model.other_log_likelihood(values)
 
     def log_prob(self, data: Measurements, values: Values) -> Tensor:
         """In chunks, so that no caller's batch can exhaust the memory."""
@@ -92,9 +92,10 @@ class Program:
 
         def run() -> None:
             values = self._sample_unknowns()
-            mean = likelihood.mean(values)
+            simulated = likelihood.simulate(values["theta"])
+            mean = likelihood.mean(values, simulated)
             gaussian = Gaussian(
-                layout.read(mean), average + likelihood.errors(values, mean, layout)
+                layout.read(mean), average + likelihood.errors(values, simulated, layout)
             )
             pyro.factor("measurements", likelihood.score(self.data, values, gaussian))
 
@@ -105,8 +106,8 @@ class Program:
             name: pyro.sample(name, prior) if prior.size else prior.typical
             for name, prior in self.unknowns.priors.items()
         }
-        if (evidence := self.model.log_evidence(values)) is not None:
-            pyro.factor("evidence", evidence)
+        if self.model.has_other_data:
+            pyro.factor("other_data", self.model.other_log_likelihood(values))
         return values
 
 

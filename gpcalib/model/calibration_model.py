@@ -17,6 +17,7 @@ from gpcalib.emulation.base import Emulator
 from gpcalib.model.discrepancy import Discrepancy, SeparableDiscrepancy
 from gpcalib.model.noise import Noise
 from gpcalib.model.priors import Belief, Prior, Unknowns, Values, read_belief
+from gpcalib.model.probe import DRAWS, Probe, check_term
 from gpcalib.model.term import Site, Term
 from gpcalib.numerics.copying import snapshot
 from gpcalib.numerics.linalg import covariance_of
@@ -77,7 +78,7 @@ class CalibrationModel(Tabular):
         sites = [("theta", Site(self._read_prior(prior), "parameter"))]
         sites += [site for term in self.all_terms for site in term.sites(emulator).items()]
         own = [name for term in self.terms for name in term.priors()]
-        check_distinct([*(name for name, _ in sites), "measurements", "evidence"], "terms")
+        check_distinct([*(name for name, _ in sites), "measurements", "other_data"], "terms")
         check_distinct([*own, *self.parameters], "terms and parameters together")
         self.sites = dict(sites)
         self.priors = {name: site.prior for name, site in sites}
@@ -85,6 +86,11 @@ class CalibrationModel(Tabular):
         if not self.free:
             raise ValueError("prior holds every parameter fixed, so there is nothing to calibrate")
         self._check_range()
+        with torch.no_grad():
+            for term in self.terms:
+                check_term(term, emulator, self.probe)
+            self.fingerprints = [self.probe.fingerprint(term, emulator) for term in self.terms]
+        self.has_other_data = any(term.provides("log_likelihood") for term in self.terms)
         joint = isinstance(self.priors["theta"].beliefs, Distribution)
         self.stated = {
             "prior": snapshot(
@@ -141,7 +147,7 @@ class CalibrationModel(Tabular):
         return self.separable.resolved() if self.separable else None
 
     @cached_property
-    def white(self) -> bool:
+    def independent_errors(self) -> bool:
         """Whether all the measurements are independent, so that no matrix need be built."""
         smooth = self.separable or any(term.provides("covariance") for term in self.terms)
         return self.emulator.exact and not smooth
@@ -159,11 +165,32 @@ class CalibrationModel(Tabular):
                 priors[name] = priors[name].only(positions)
         return Unknowns(priors)
 
-    def log_evidence(self, values: Values) -> Tensor | None:
-        """Of the terms' other data, if they have any."""
-        terms = (term for term in self.terms if term.provides("log_evidence"))
-        parts = [term.log_evidence(term.scalars(values, self.emulator, 0)) for term in terms]
-        return torch.stack(torch.broadcast_tensors(*parts)).sum(0) if parts else None
+    def other_log_likelihood(self, values: Values) -> Tensor | float:
+        """Of the terms' other data."""
+        parts = (term.batched_log_likelihood(values, self.emulator) for term in self.terms)
+        return sum((part for part in parts if part is not None), 0.0)
+
+    def check_unchanged(self) -> None:
+        """Raise if the user's code has changed through a variable that could not be copied."""
+        self.emulator.check_unchanged()
+        if self.terms and not self.has_terms_of(self.probe, self.fingerprints):
+            raise ValueError(
+                "a term gives other values than when the model was built, as when a variable that "
+                "it uses has changed; build the model again, and keep such values on the term"
+            )
+
+    def has_terms_of(self, probe: Probe, fingerprints: Sequence[Values]) -> bool:
+        """Whether the terms give these values at this probe."""
+        return len(fingerprints) == len(self.terms) and all(
+            probe.recognises(term, self.emulator, fingerprint)
+            for term, fingerprint in zip(self.terms, fingerprints, strict=True)
+        )
+
+    @cached_property
+    def probe(self) -> Probe:
+        wanted = ["theta", *(name for term in self.terms for name in term.priors())]
+        unknowns = Unknowns({name: self.priors[name] for name in wanted})
+        return Probe.of(self.emulator, self.draw(DRAWS, 0, unknowns))
 
     def constrained(self, log_prob: Tensor, theta: Tensor) -> Tensor:
         """Minus infinity where it is undefined, or θ breaks the constraint."""

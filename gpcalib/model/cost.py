@@ -13,7 +13,7 @@ def held(likelihood: Likelihood) -> int:
     """Roughly how many numbers one evaluation holds at once."""
     model, settings = likelihood.model, likelihood.design.x.shape[-2]
     emulation = model.emulator.cost(settings, likelihood.responses)
-    return likelihood.layout.values + emulation // 2 + len(model.responses)
+    return likelihood.layout.matrix_size + emulation // 2 + len(model.responses)
 
 
 def chunk(likelihood: Likelihood, extra: int = 0) -> int:
@@ -25,4 +25,6 @@ def work(likelihood: Likelihood) -> float:
     """Roughly one evaluation's time, in that of handling one matrix entry."""
     layout, settings = likelihood.layout, likelihood.design.x.shape[-2]
     emulation = likelihood.model.emulator.work(settings, likelihood.responses)
-    return _FIXED_WORK + layout.values * (1 + layout.entries.shape[-1] / _CUBIC_FROM) + emulation
+    return (
+        _FIXED_WORK + layout.matrix_size * (1 + layout.entries.shape[-1] / _CUBIC_FROM) + emulation
+    )

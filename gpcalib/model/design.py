@@ -78,8 +78,8 @@ class Layout(NamedTuple):
         return cls(entries, Cells(local[entries], design.setting[entries]))
 
     @property
-    def values(self) -> int:
-        """How many the blocks' matrices hold."""
+    def matrix_size(self) -> int:
+        """How many numbers the blocks' matrices hold."""
         return self.entries.numel() * self.entries.shape[-1]
 
     def arrange(self, values: Tensor) -> Tensor:

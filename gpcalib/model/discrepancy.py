@@ -193,7 +193,7 @@ def _correlation(stated: Any, pattern: Any, emulator: Emulator) -> tuple[Prior, 
         return Prior(belief, device), ones
     prior = Prior([belief], device)
     least = -1 / max(1, float(torch.linalg.eigvalsh(pattern)[-1]) - 1)
-    for end in prior.spread_of_values.aminmax():
+    for end in prior.reference_draws.aminmax():
         if not least - 1e-9 <= end <= 1:
             raise ValueError(
                 f"one correlation for all pairs of {m} responses must lie in [{least:.3g}, 1], "

@@ -67,10 +67,14 @@ class Likelihood:
         unit = emulator.parameter_space.to_unit(theta).unsqueeze(-2)
         return emulator.moments(self.design.x, unit, self.responses)
 
-    def mean(self, values: Values) -> Tensor:
-        """`... x k x n`, without the cost of any covariance."""
-        unit = self.model.emulator.parameter_space.to_unit(values["theta"]).unsqueeze(-2)
-        simulated = self.model.emulator.mean(self.design.x, unit, self.responses)
+    def simulate(self, theta: Tensor) -> Tensor:
+        """The mean of `emulate`, `... x k x n`, without the cost of any covariance."""
+        unit = self.model.emulator.parameter_space.to_unit(theta).unsqueeze(-2)
+        return self.model.emulator.mean(self.design.x, unit, self.responses)
+
+    def mean(self, values: Values, simulated: Tensor | None = None) -> Tensor:
+        """With the terms' means added. `simulated` saves simulating again."""
+        simulated = self.simulate(values["theta"]) if simulated is None else simulated
         return add_means(self.terms, values, self.grid._replace(simulated=simulated), simulated)
 
     def noise(self, values: Values) -> Tensor:
@@ -95,13 +99,12 @@ class Likelihood:
     ) -> Gaussian:
         """Of the entries' means. `moments` saves emulating again."""
         moments, layout = moments or self.emulate(values["theta"]), layout or self.layout
-        grid = self.grid._replace(simulated=moments.mean)
-        mean = layout.read(add_means(self.terms, values, grid, moments.mean))
+        mean = layout.read(self.mean(values, moments.mean))
         emulated = layout.masked_matrix(moments.covariance(layout.cells, layout.cells))
         return Gaussian(mean, emulated + self.errors(values, moments.mean, layout))
 
     def scatter_terms(self, values: Values) -> tuple[Tensor, Tensor]:
-        """Each response's sum of squares adds itself times slope, plus level, to the logarithm."""
+        """By response: the repeats' log density is slope × their sum of squares + level."""
         variance = self.model.noise.variance(values, self.grid)
         return -0.5 / variance, -0.5 * self.repeat_dof * (variance.log() + LOG_TWO_PI)
 
@@ -115,7 +118,7 @@ class Likelihood:
         self, data: Measurements, values: Values, emulator: Emulator | None = None
     ) -> Tensor:
         """Of the standardised means and sums of squares; -inf where θ breaks the constraint."""
-        if self.model.white:
+        if self.model.independent_errors:
             variance = self.noise(values)
             residual = data.means - self.mean(values)[..., self.local, self.design.setting]
             total = -0.5 * (residual.square() / variance + variance.log() + LOG_TWO_PI).sum(-1)

@@ -62,14 +62,15 @@ def read_measurements(
 
 def _refuse_impossible(model: CalibrationModel, y: Table, noise_sd: Table) -> None:
     """Values that no θ, discrepancy or noise could give are most likely in other units."""
-    if any(term.links() for term in model.terms):  # a user's term may add anything
+    if any(term.provides("mean") or term.provides("covariance") for term in model.terms):
+        # A user's term may add anything.
         return
     emulator = model.emulator
     offset = model.discrepancy is not None and model.discrepancy.mean == "constant"
     centre = y.values.to(emulator.scale).nanmedian(0).values if offset else emulator.centre
     sites = (site.prior for site in model.sites.values() if site.sd_of)
     allowed = noise_sd.values.to(emulator.scale).nan_to_num() + sum(
-        p.spread_of_values.amax(0) for p in sites
+        p.reference_draws.amax(0) for p in sites
     )
     far = (y.values.to(allowed) - centre).abs() > _FAR_SPREADS * emulator.scale + _FAR_SDS * allowed
     remedy = "check its units, or make it NaN if it marks a failed reading"

@@ -73,7 +73,7 @@ def read_scales(
         )
     ]
     prior = Prior(beliefs, unit.device)
-    for name, least in zip(names, prior.spread_of_values.amin(0).tolist(), strict=True):
+    for name, least in zip(names, prior.reference_draws.amin(0).tolist(), strict=True):
         if least < 0 or (least == 0 and argument != "sd"):
             raise ValueError(f"{argument} of {name!r} must be positive, but reaches {least:g}")
     return prior
@@ -154,7 +154,7 @@ class Prior(TorchDistribution):
         return torch.cat([part.draw(z, substream(seed, i)) for i, ((_, part), z) in pieces], -1)
 
     @cached_property
-    def spread_of_values(self) -> Tensor:
+    def reference_draws(self) -> Tensor:
         """Enough draws to see the range that the beliefs cover."""
         scores = sobol_normal(512, self.size, seed=0).to(self.device)
         return self.decode(self.draw(scores, seed=0))[0].expand(512, -1)
@@ -168,7 +168,7 @@ class Prior(TorchDistribution):
     @property
     def mean(self) -> Tensor:
         """From draws: it only tells a guide where to start."""
-        return self.spread_of_values.mean(0)
+        return self.reference_draws.mean(0)
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         scores = torch.randn(*sample_shape, self.size, dtype=torch.float64, device=self.device)

@@ -76,7 +76,7 @@ class Entries:
 
     @property
     def simulated(self) -> Tensor:
-        """The emulator's mean at the current θ."""
+        """The emulator's mean at the current θ, without the discrepancy or any term."""
         assert self._grid.simulated is not None
         standardised = self._placed(self._cells.read(self._grid.simulated))
         return self._grid.emulator.centre[self.response] + self.spread * standardised
@@ -86,7 +86,8 @@ class Term:
     """Something that is added to the simulator. Subclass it, and pass it in `terms`.
 
     Override any of the four methods. Their `values` maps each of the term's unknowns, and each
-    parameter, to a tensor. Write each as a formula for one entry, in torch and in the user's units.
+    parameter, to a tensor. Write `mean` and `covariance` as formulas for one entry, in torch and in
+    the user's units. Their tensors hold many entries at once, so use no sums, indexing or `if`.
 
     Attributes:
         part_of_reality: true for a discrepancy, which predictions of reality include. False for a
@@ -107,8 +108,11 @@ class Term:
         """The covariance of what it adds to two entries. Repeated measurements share that."""
         return None
 
-    def log_evidence(self, values: Values) -> Tensor | None:
-        """The log likelihood of any other data, such as a laboratory's reading of a parameter."""
+    def log_likelihood(self, values: Values) -> Tensor | None:
+        """Of any other data, such as a laboratory's readings of a parameter.
+
+        It gets one draw, under `torch.vmap`. What it returns is summed.
+        """
         return None
 
     # The likelihood calls what follows, on standardised responses. The package's own terms
@@ -130,7 +134,7 @@ class Term:
 
     def links(self) -> Tensor | bool:
         """Which pairs of responses it makes dependent."""
-        return self.provides("mean") or self.provides("covariance")
+        return self.provides("covariance")
 
     def standardised_mean(self, values: Values, grid: Grid) -> Tensor | None:
         """`... x k x n`."""
@@ -138,7 +142,7 @@ class Term:
             return None
         positions = torch.arange(len(grid.responses), device=grid.x.device)
         entries = Entries(grid, Cells.crossing(positions[:, None], grid.x.shape[-2]))
-        mean = self.mean(self.scalars(values, grid.emulator, 2), entries)
+        mean = self.mean(self._scalars(values, grid.emulator, 2), entries)
         return None if mean is None else mean / entries.spread
 
     def standardised_covariance(
@@ -148,11 +152,24 @@ class Term:
         if not self.provides("covariance"):
             return None
         one, other = Entries(grid, rows, -1), Entries(grid, columns, -2)
-        covariance = self.covariance(self.scalars(values, grid.emulator, 3), one, other)
+        covariance = self.covariance(self._scalars(values, grid.emulator, 3), one, other)
         return None if covariance is None else covariance / (one.spread * other.spread)
 
-    def scalars(self, values: Values, emulator: Emulator, dimensions: int) -> Values:
-        """The term's own unknowns and the parameters, with room for so many more dimensions."""
+    def batched_log_likelihood(self, values: Values, emulator: Emulator) -> Tensor | None:
+        if not self.provides("log_likelihood"):
+            return None
+
+        def one(own: Values) -> Tensor:
+            found = self.log_likelihood(own)
+            return emulator.scale.new_zeros(()) if found is None else found.sum()
+
+        named = self._scalars(values, emulator, 0)
+        batch = torch.broadcast_tensors(*named.values())
+        rows = {name: value.flatten() for name, value in zip(named, batch, strict=True)}
+        return torch.vmap(one)(rows).view(batch[0].shape)
+
+    def _scalars(self, values: Values, emulator: Emulator, dimensions: int) -> Values:
+        """The term's own unknowns and the parameters, with `dimensions` more axes of length 1."""
         named = dict(zip(emulator.parameter_space.names, values["theta"].unbind(-1), strict=True))
         named |= {name: values[name][..., 0] for name in self._names}
         return {name: value[(..., *[None] * dimensions)] for name, value in named.items()}

@@ -34,12 +34,12 @@ class Knowledge:
             raise TypeError(f"model must be a CalibrationModel or a Posterior, not {source!r}")
         self.posterior = source if isinstance(source, Posterior) else None
         self.model = model = source.model if isinstance(source, Posterior) else source
-        model.emulator.check_unchanged()
+        model.check_unchanged()
         if self.posterior and self.posterior.method != "bayes":
             raise ValueError("to plan from a posterior, calibrate it with method='bayes'")
-        if self.posterior is None and any(term.provides("log_evidence") for term in model.terms):
+        if self.posterior is None and model.has_other_data:
             raise ValueError(
-                "a term holds evidence that the prior lacks; plan from a posterior, or state that "
+                "a term holds data that the prior lacks; plan from a posterior, or state that "
                 "knowledge in the prior"
             )
         self.past = self.posterior.data if self.posterior else None

@@ -85,7 +85,7 @@ class BatchedChains:
         for _ in range(_PILOTS):
             if len(self.modes) == 1 and not _HOPELESS_RATE < rate < _AMPLE_RATE:
                 break
-            self._pilot(_PILOT_JUMPS // self.count)
+            self._pilot(max(trial, _PILOT_JUMPS // self.count))
             self._refit()
             rate = self._pilot(trial)
         self.history.clear()

@@ -29,7 +29,7 @@ _TRAVEL_PER_STAGE = 0.6  # in autocorrelation times
 _CLIMB = 0.3  # in sds of the log density: a population that rose by more has not yet settled
 _ACCEPTANCE = 0.22  # near the optimum for a random walk
 _SHORT_STEP = -0.7  # a logarithm; one Student t that needs shorter steps fits the target badly
-# Until the last stage a mode's share of the particles is its weight to the power of one less this.
+# Until the last stage a mode's share of the particles is its weight ** (1 - _LEVELLING).
 # Otherwise a light mode dwindles, as few particles make a poor fit, though it may yet grow heavy.
 _LEVELLING = 0.7
 _SWEEPS_PER_REFRESH = 3

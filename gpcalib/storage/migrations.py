@@ -7,7 +7,7 @@ __all__ = ["migrate"]
 # What format 2 added to each kind of object, with the value that keeps format 1's meaning.
 _ADDED_IN_2: dict[str, Fields] = {
     "wrapped emulator": {"vectorised": True, "fingerprint": None},
-    "model": {"stated": None, "terms": (), "sites": None},
+    "model": {"stated": None, "terms": (), "sites": None, "probed": None},
     "posterior": {"record": None, "offset": None},
 }
 

@@ -14,6 +14,7 @@ from gpcalib.emulation.gp.fitted import FittedEmulator, Labels
 from gpcalib.emulation.wrappers import WrappedEmulator
 from gpcalib.model.calibration_model import CalibrationModel
 from gpcalib.model.discrepancy import Discrepancy
+from gpcalib.model.probe import Probe
 from gpcalib.planning.choose.front import Front
 from gpcalib.planning.choose.ranking import Entry, Ranking
 from gpcalib.planning.choose.robustness import Robustness
@@ -94,7 +95,8 @@ def describe(item: Any) -> tuple[str, Fields]:
         code = _text_or_code(item.constraint, "constraint")
         rest = {"emulator": item.emulator, "constraint": code, "stated": item.stated}
         terms = {"terms": _Code("terms") if item.terms else (), "sites": list(item.sites)}
-        return kind, item.resolved() | rest | terms
+        probed = [list(item.probe), item.fingerprints] if item.terms else None
+        return kind, item.resolved() | rest | terms | {"probed": probed}
     if isinstance(item, pd.DataFrame):
         return kind, {
             "data": torch.tensor(item.to_numpy()),
@@ -137,9 +139,12 @@ def rebuild(kind: str, fields: Fields, supplied: Supplied) -> Any:
         fields["data"] = fields["data"].cpu().numpy()
     if kind == "model":
         fields["emulator"].private = True  # nobody else has it, which spares a copy
-        stated, sites, model = fields.pop("stated"), fields.pop("sites"), CalibrationModel(**fields)
+        stated, sites, probed = (fields.pop(name) for name in ("stated", "sites", "probed"))
+        model = CalibrationModel(**fields)
         if sites not in (None, list(model.sites)):
             raise ValueError("terms have other unknowns than those that were saved")
+        if probed and not model.has_terms_of(Probe(*probed[0]), probed[1]):
+            raise ValueError("terms give other values than those that were saved")
         model.stated = stated or model.stated
         return model
     if kind == "posterior":

@@ -246,6 +246,16 @@ def test_each_run_of_the_kernel_uses_its_own_arguments():
         within(each.mean(), y / 2, each.std() / len(each) ** 0.5)
 
 
+def test_thousands_of_chains_on_two_modes():
+    def model():
+        theta = pyro.sample("theta", dist.Normal(0.0, 1.0))
+        pyro.sample("gauge", dist.Normal(theta**2, 0.01), obs=torch.tensor(1.0))
+
+    mcmc = MCMC(gc.ManyChains(model, copies=128), 1, 6, disable_progbar=True)
+    mcmc.run()
+    within((mcmc.get_samples()["theta"] > 0).double().mean(), 0.5, 0.5 / 2048**0.5)
+
+
 def test_another_thread_keeps_its_own_random_numbers():
     drawn = []
 

@@ -103,7 +103,7 @@ class Proportional(gc.Term):
 
 
 class Laboratory(gc.Term):
-    def log_evidence(self, values):
+    def log_likelihood(self, values):
         return Normal(values["t"], 0.5).log_prob(torch.tensor(3.0))
 
 
@@ -129,6 +129,70 @@ def test_a_response_that_no_term_reaches_has_exactly_no_discrepancy():
     found = posterior.predict([0.5], quantity="discrepancy")
     assert found.sd[0, 0] > 0
     assert found.sd[0, 2] == found.lower[0, 2] == found.upper[0, 2] == 0
+
+
+def term(**methods):
+    """With one unknown, `s`."""
+    own = {name: staticmethod(method) for name, method in methods.items()}
+    return type("Own", (gc.Term,), {"priors": lambda _: {"s": Normal(0.0, 2.0)}} | own)()
+
+
+@pytest.mark.parametrize(
+    ("methods", "message"),
+    [
+        ({"cov": lambda v, a, b: v["s"]}, "gives no mean"),
+        ({"mean": lambda v, e: v["s"] * (e["x"] - e["x"].mean())}, "mean mixes its entries"),
+        ({"mean": lambda v, e: v["s"].mean() * e["x"]}, "mean mixes its entries"),
+        ({"mean": lambda v, e: torch.tensor([0.1, 0.2, 0.3])}, "formula for one entry"),
+        ({"mean": lambda v, e: e["x"] if v["s"] > 0 else -e["x"]}, "formula for one entry"),
+        ({"mean": lambda v, e: v["s"].log()}, "undefined for part of the prior"),
+        ({"covariance": lambda v, a, b: a["x"] ** 2}, "must be symmetric"),
+        ({"covariance": lambda v, a, b: v["s"] * a["x"] * b["x"]}, "not positive semi-definite"),
+    ],
+)
+def test_mistakes_in_a_term_are_named(methods, message):
+    with pytest.raises(ValueError, match=message):
+        Linear().model.replace(terms=[term(**methods)])
+
+
+@pytest.mark.parametrize("sampler", ["chains", "quadrature"])
+@pytest.mark.parametrize("total", [torch.sum, lambda each: each])
+def test_several_readings_of_other_data_are_summed_for_each_draw(sampler, total):
+    readings = torch.tensor([1.9, 2.0, 2.4])
+    other = term(log_likelihood=lambda v: total(Normal(v["t"], 0.1).log_prob(readings)))
+    model = function_model(lambda x, t: t, {"t": (1, 4)}, ["y"], noise_sd=0.1, terms=[other])
+    posterior = gc.calibrate(model, None, [2.5], sampler=sampler)
+    matches(posterior, np.array([2.2]), np.array([[0.01 / 4]]))
+
+
+def test_the_screen_knows_an_offset_that_other_data_pin_down():
+    offset = term(
+        mean=lambda v, e: v["s"] * e.measures("b"),
+        log_likelihood=lambda v: Normal(v["s"], 0.005).log_prob(torch.tensor(0.0)),
+    )
+    options = {"noise_sd": {"a": 0.1, "b": 0.01}, "terms": [offset]}
+    model = function_model(lambda x, t: torch.cat([t, t], -1), {"t": (1, 4)}, ["a", "b"], **options)
+    posterior = gc.calibrate(model, None, {"a": [2.5]})
+    close(gc.fisher_information(posterior, None, "b"), [[1 / (0.01**2 + 0.005**2)]], 0.05)
+    assert gc.select_responses(posterior, None, size=1, shortlist=1).best == ("b",)
+
+
+def test_a_term_that_has_changed_is_refused(tmp_path):
+    problem, outside = Linear(), {"level": 1.0}
+    model = problem.model.replace(terms=[term(mean=lambda v, e: v["s"] + outside["level"])])
+    posterior = gc.calibrate(model, problem.x, problem.measure(problem.x), ess=100)
+    gc.save(model, tmp_path / "model")
+    outside["level"] = 2.0
+    with pytest.raises(ValueError, match="other values than when the model was built"):
+        posterior.predict([0.5])
+    with pytest.raises(ValueError, match="other values than those that were saved"):
+        gc.load(tmp_path / "model", source=problem, terms=model.terms)
+
+
+def test_a_mean_leaves_independent_measurements_independent():
+    model = Linear().model.replace(discrepancy=None, terms=[Offset()])
+    program = gc.calibration_program(model, np.linspace(0, 1, 1100), np.zeros((1100, 3)))
+    assert program.likelihood.layout.entries.shape == (3, 1100)
 
 
 def test_terms_that_clash_are_refused():

@@ -60,7 +60,7 @@ class NodeSums:
     def add(self, count: int, seed: int, skip: int, active: Tensor) -> bool:
         """False if rounding would spoil the weights, as it does when the noise is minute."""
         likelihood, features, per_set = self.batch.likelihood, self.features[active], count // _SETS
-        held = cost.held(likelihood) + (self.source.inner - 1) * likelihood.layout.values
+        held = cost.held(likelihood) + (self.source.inner - 1) * likelihood.layout.matrix_size
         held += self.white.shape[-1] * self.sizes[-1]
         step, done = 2 ** (chunk_size(held // 2, active.device).bit_length() - 1), 0
         while done < count:

@@ -44,5 +44,8 @@ class Proposal:
         if self.mixture is None:
             return values, log_prior, torch.zeros_like(log_prior)
         log_density = self.mixture.log_prob(z)
-        evidence = self.model.log_evidence(values)
-        return values, log_density, log_prior - log_density + (0 if evidence is None else evidence)
+        return (
+            values,
+            log_density,
+            log_prior - log_density + self.model.other_log_likelihood(values),
+        )

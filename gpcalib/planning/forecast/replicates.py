@@ -104,7 +104,7 @@ def simulate(
     white = torch.cat(scores, -1)[:, layout.entries]
     y, mean = in_chunks(draw, cost.chunk(likelihood), white, truth)
     if not y.isfinite().all():
-        raise ValueError("the simulator is undefined for part of the prior; narrow the prior")
+        raise ValueError("the simulator or a term is undefined for part of the prior; narrow it")
     squares = squares if experiment.past is None else squares + experiment.past.squares
     envelope = Gaussian(mean.mean(0), within + covariance_of(mean.transpose(0, 1)).nan_to_num())
     return Measurements(design, layout.restore(y), squares), envelope

@@ -32,7 +32,7 @@ def solve_on_shared_nodes(batch: Replicates, seed: int) -> Solved:
     # Sobol nodes in one or two dimensions are far more accurate than their number suggests.
     even = batch.proposal.even and dimension <= 2
     ample = _FEWEST * dimension if even else _AMPLE
-    node_work = cost.work(likelihood) + (2 * inner - 1) * likelihood.layout.values
+    node_work = cost.work(likelihood) + (2 * inner - 1) * likelihood.layout.matrix_size
     pair_work = inner * (sums.features[0].numel() + _WEIGHING * blocks) / _PRODUCTS_PER_ENTRY
     alternative = tempering_work(batch)
     everyone = active = torch.arange(len(batch.truth), device=batch.truth.device)

@@ -59,7 +59,9 @@ def fisher_information(
     values = experiment.draw(nodes if theta is None else len(theta), resolve_seed(seed))
     values["theta"] = values["theta"] if theta is None else theta
 
-    coupled = kind == "observed" or experiment.past is not None
+    # An unknown in a term's mean is shared by the responses, and so ties them together.
+    shared = any(term.provides("mean") for term in experiment.model.terms)
+    coupled = shared or kind == "observed" or experiment.past is not None
     likelihood = Likelihood(experiment.model, experiment.design(subset), coupled=coupled)
     check_side(likelihood.layout.entries.shape[-1])
     total = (_expected if kind == "expected" else _observed)(experiment, likelihood, values)

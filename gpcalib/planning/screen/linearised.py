@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 
 from gpcalib.kernels.kronecker import Cells
-from gpcalib.model.calibration_model import CalibrationModel
 from gpcalib.model.design import Design, Layout
-from gpcalib.model.likelihood import Likelihood, add_means
+from gpcalib.model.likelihood import Likelihood
 from gpcalib.model.priors import Values
 from gpcalib.model.term import Grid, Term
 from gpcalib.numerics.differences import slope
@@ -59,7 +58,7 @@ class Linearised:
         self.slopes = torch.stack([self._slope(i) for i in model.free])
         self.root = psd_root(knowledge.covariance)
         uncertain = (term for term in model.terms if term.provides("mean"))
-        self.likelihood.terms += [_UncertainMean(term, model) for term in uncertain]
+        self.likelihood.terms += [_UncertainMean(term, knowledge) for term in uncertain]
 
     def _slope(self, parameter: int) -> Tensor:
         """The change in the measurements' mean and then the targets', for each prior sd."""
@@ -72,12 +71,8 @@ class Linearised:
 
         def mean(unit: Tensor) -> Tensor:
             values = self.values | {"theta": space.from_unit(unit)}
-            simulated = model.emulator.mean(
-                likelihood.design.x, unit[:, None], likelihood.responses
-            )
-            measured = add_means(
-                model.terms, values, likelihood.grid._replace(simulated=simulated), simulated
-            )
+            simulated = likelihood.simulate(values["theta"])
+            measured = likelihood.mean(values, simulated)
             predicted = [self.targets.mean(values, simulated)[..., 0]] if self.targets else []
             return torch.cat([measured.flatten(-2), *predicted], -1)
 
@@ -86,7 +81,7 @@ class Linearised:
         return change.nan_to_num(0, 0, 0) * (sd / step)
 
     def _measured(self, layout: Layout) -> tuple[Gaussian, Tensor]:
-        """The blocks' Gaussian with the slopes for a batch of means, and those slopes whitened."""
+        """The blocks' Gaussian, whose means are the slopes; and those slopes whitened."""
         shape = self.moments.mean.shape[-2:]
         slopes = layout.read(self.slopes[..., : shape.numel()].unflatten(-1, shape))
         covariance = self.likelihood.gaussian(self.values, self.moments, layout).covariance
@@ -131,8 +126,13 @@ class _UncertainMean(Term):
     The nodes alone would treat an unknown gain or offset as though it were known.
     """
 
-    def __init__(self, term: Term, model: CalibrationModel) -> None:
-        self.sds = {name: model.priors[name].spread_of_values.std(0) for name in term.priors()}
+    def __init__(self, term: Term, knowledge: Knowledge) -> None:
+        model, posterior = knowledge.model, knowledge.posterior
+        draws = {name: model.priors[name].reference_draws for name in term.priors()}
+        # The screen conditions on past measurements itself. Only the posterior knows other data.
+        if posterior is not None and model.has_other_data:
+            draws = {name: posterior.draws[name].flatten(0, 1) for name in draws}
+        self.sds = {name: value.std(0) for name, value in draws.items()}
         self.term, self.part_of_reality = term, term.part_of_reality
 
     def standardised_covariance(
