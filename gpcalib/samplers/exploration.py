@@ -13,6 +13,7 @@ from torch import Tensor
 
 from gpcalib.numerics.errors import ConvergenceError
 from gpcalib.numerics.random import Stream, substream
+from gpcalib.samplers.barriers import Barriers
 from gpcalib.samplers.mixture import Mixture, resolve_modes
 from gpcalib.samplers.target import Target
 from gpcalib.samplers.tempering import Tempered, temper
@@ -34,6 +35,7 @@ _PARTICLES_PER_DIMENSION = 16  # fewer cannot estimate a covariance, so two popu
 _TRAVEL = (0.6, 2.0, 3.0)
 _PATIENCE = 8  # the most sweeps for each of those times
 _RUGGED = 1.0  # nats gained by resolving the modes
+_BARRIER = 40.0  # nats; the curved tails of a single mode reach about half of this
 _LOST_EVIDENCE = 5.0  # nats; an unbiased estimate exceeds the truth by this in under 1% of runs
 _MANY_DIMENSIONS = 20  # from which even a costly target needs all the first particles
 
@@ -83,11 +85,14 @@ def explore(
         count = 4 if total >= 4 * _PARTICLES_PER_DIMENSION * target.size else 2
         particles = total // count
         travel = _TRAVEL[min(round(math.log(total / first, _GROWTH)), len(_TRAVEL) - 1)]
-        tempered = _temper(target, count, particles, travel, substream(seed, total), on_sweep)
+        barriers, own = Barriers() if total == first else None, substream(seed, total)
+        tempered = _temper(target, count, particles, travel, own, on_sweep, barriers)
         populations = tempered.draws.transpose(1, 2).flatten(1, 2)
         log_evidence = float(tempered.log_evidence.logsumexp(0) - torch.tensor(count).log())
         # Where a few particles have met several modes, there may be more that they all passed by.
-        trusted = total > first or tempered.ruggedness.max() < _RUGGED
+        trusted = barriers is None or (
+            tempered.ruggedness.max() < _RUGGED and barriers.deepest(target) < _BARRIER
+        )
         if trusted and log_evidence > highest - _LOST_EVIDENCE:
             draws = populations.flatten(0, 1)
             modes = resolve_modes(draws, max(tempered.mixtures.values(), key=len, default=None))
@@ -109,6 +114,7 @@ def _temper(
     travel: float,
     seed: int,
     on_sweep: Callable[[], object],
+    barriers: Barriers | None,
 ) -> Tempered:
     def bridge(points: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
         on_sweep()
@@ -119,5 +125,12 @@ def _temper(
     stream = Stream(substream(seed, 1), target.device)
     patience = round(_PATIENCE * max(travel, 1))
     return temper(
-        bridge, start, stream, snapshots=2, patience=patience, travel=travel, follow_modes=True
+        bridge,
+        start,
+        stream,
+        snapshots=2,
+        patience=patience,
+        travel=travel,
+        follow_modes=True,
+        on_stage=barriers.note if barriers else None,
     )

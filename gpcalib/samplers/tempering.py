@@ -94,6 +94,7 @@ def temper(
     travel: float = _TRAVEL_PER_STAGE,
     follow_modes: bool = False,
     gibbs: Gibbs | None = None,
+    on_stage: Callable[[Tensor, Tensor, Tensor], None] | None = None,
 ) -> Tempered:
     """Draws from each target, starting with `problems x particles x dimension` from the base.
 
@@ -103,6 +104,7 @@ def temper(
             autocorrelation time apart, or `patience` sweeps where the moves are slower than that.
         follow_modes: where one Student t fits badly, propose from a mixture with a component for
             each mode. It is fitted to the particles that it moves, which biases them a little.
+        on_stage: gets the points, log densities and powers of the problems about to be resampled.
     """
     free = torch.arange(start.shape[-1], device=start.device) if gibbs is None else gibbs.others
     state = _initial_state(bridge, start, len(free))
@@ -120,6 +122,8 @@ def temper(
             if follow_modes:
                 _refit(state, rested, mixtures, result.ruggedness)
             if len(index := (settled & ~arrived).nonzero().squeeze(-1)):
+                if on_stage is not None:
+                    on_stage(state.points[index], state.log_density()[index], state.power[index])
                 result.log_evidence[state.problem[index]] += _raise_power(
                     state, index, mixtures, stream
                 )

@@ -289,7 +289,7 @@ if __name__ == "__main__":
     command_line(
         __doc__,
         {"weights": weights},
-        first=(100, "the first seed; the sampler's constants were chosen on those below 100"),
-        seeds=(5, "for each problem"),
+        first=(200, "the first seed; the sampler's constants were chosen on those below 200"),
+        seeds=(3, "for each problem"),
         sampler=("chains", "as in `calibrate`"),
     )

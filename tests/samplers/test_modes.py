@@ -50,6 +50,14 @@ def test_a_narrow_mode_keeps_its_weight_while_an_unknown_noise_shrinks(seed):
     within((posterior.samples[:, 0] < 0).double().mean(), 1 / 6, (5 / 36 / posterior.ess[0]) ** 0.5)
 
 
+@pytest.mark.parametrize("seed", [11, 14])  # under these, all the first populations lose them
+def test_light_narrow_modes_are_noticed_before_they_die_out(seed):
+    parameters = dict.fromkeys("abc", (-1, 1))
+    model = function_model(lambda x, t: t.maximum(-8 * t), parameters, list("uvw"), noise_sd=2e-3)
+    posterior = gc.calibrate(model, None, [[0.7] * 3], seed=seed)
+    within((posterior.samples < 0).double().mean(0), 1 / 9, (8 / 81 / posterior.ess) ** 0.5)
+
+
 def test_sixteen_signs_take_more_effort_than_one_mode():
     posterior = gc.calibrate(squares(4), None, [0.25] * 4)
     has_equal_shares(posterior, posterior.samples > 0, 16)
