@@ -13,7 +13,8 @@ from .emulation.gp.fitted import FittedEmulator
 from .emulation.validation import CrossValidation
 from .emulation.wrappers import WrappedEmulator, as_emulator
 from .model.calibration_model import CalibrationModel
-from .model.discrepancy import Discrepancy
+from .model.discrepancy.beliefs import Discrepancy
+from .model.sensors import CorrelatedNoise, Gain, Offset
 from .model.term import Entries, Term
 from .numerics.errors import ConvergenceError
 from .planning.acquisitions import DesignAcquisition, ResponseSubsetAcquisition
@@ -35,6 +36,7 @@ __all__ = [
     "Chains",
     "Check",
     "ConvergenceError",
+    "CorrelatedNoise",
     "CrossValidation",
     "DesignAcquisition",
     "Discrepancy",
@@ -43,7 +45,9 @@ __all__ = [
     "FittedEmulator",
     "Forecast",
     "Front",
+    "Gain",
     "ManyChains",
+    "Offset",
     "Plan",
     "Posterior",
     "Prediction",

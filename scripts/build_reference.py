@@ -14,7 +14,7 @@ RESULTS = (
     gc.Emulator, gc.FittedEmulator, gc.WrappedEmulator, gc.CrossValidation, gc.Entries,
     gc.Posterior, gc.Prediction, gc.Reality, gc.Program, gc.Chains, gc.Forecast, gc.Ranking,
     gc.Front, gc.Plan, gc.Robustness, gc.Check, gc.Sensitivity, gc.problems.SuiteProblem,
-    gc.SamplerRecord,
+    gc.SamplerRecord, gc.problems.Law, gc.problems.Trial,
 )  # fmt: skip
 SECTIONS = {
     "emulation": "Emulators",
@@ -30,10 +30,11 @@ SECTIONS = {
 }
 # Members that only the package itself calls.
 INTERNAL = """
-    by_name check_unchanged constrained cost custom_fit dependent draw evaluate exact feasible
-    forward involved labels likelihood links locate_parameters log_prob moments predictor
-    private_copy resembles resolved scalars scaled screen setup split spread_points
-    standardised_covariance standardised_mean steps surrogate survey unknowns white work
+    believing by_name check_unchanged constrained correlation cost custom_fit dependent derived
+    draw evaluate exact feasible forward involved labels likelihood links locate_parameters
+    log_errors log_prob mean_cost moments predictor private_copy resembles scalars scaled screen
+    sds setup split spread_points standardised_covariance standardised_mean steps surrogate
+    survey terms_add unknowns white work
 """.split()  # noqa: SIM905
 
 
@@ -74,9 +75,7 @@ def entry(item):
 def page():
     modules = gc, gc.kernels, gc.problems
     items = [getattr(module, name) for module in modules for name in module.__all__]
-    items = [item for item in items if not inspect.ismodule(item) and item not in RESULTS] + list(
-        RESULTS
-    )
+    items = [item for item in items if callable(item) and item not in RESULTS] + list(RESULTS)
     parts = ["# Reference", "Built from the docstrings by `python scripts/build_reference.py`."]
     for layer, title in SECTIONS.items():
         parts += [

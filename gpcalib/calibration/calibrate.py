@@ -11,12 +11,13 @@ from gpcalib.calibration.sampling import sample
 from gpcalib.data.names import check_choice, check_count
 from gpcalib.data.tables import TableLike
 from gpcalib.model.calibration_model import CalibrationModel
+from gpcalib.model.known_noise import NoiseCovariance
 from gpcalib.model.measurements import KnownNoise, read_measurements
 from gpcalib.model.priors import Values
 from gpcalib.numerics.linalg import covariance_of
 from gpcalib.numerics.random import resolve_seed, substream
 
-__all__ = ["calibrate", "calibration_program"]
+__all__ = ["calibrate", "calibration_program", "posterior_of"]
 
 
 @torch.inference_mode(False)
@@ -27,6 +28,7 @@ def calibration_program(
     *,
     method: str = "bayes",
     noise_sd: KnownNoise = None,
+    noise_covariance: NoiseCovariance = None,
 ) -> Program:
     """The Pyro model that `calibrate` samples, with the same arguments.
 
@@ -35,7 +37,7 @@ def calibration_program(
     """
     if not isinstance(model, CalibrationModel):
         raise TypeError(f"model must be a CalibrationModel, not {type(model).__name__}")
-    return Program(model, read_measurements(model, x, y, noise_sd), method)
+    return Program(model, read_measurements(model, x, y, noise_sd, noise_covariance), method)
 
 
 @torch.inference_mode(False)
@@ -47,6 +49,7 @@ def calibrate(
     *,
     method: str = "bayes",
     noise_sd: KnownNoise = None,
+    noise_covariance: NoiseCovariance = None,
     sampler: str = "chains",
     ess: int = 1600,
     seed: int | None = 0,
@@ -58,10 +61,14 @@ def calibrate(
         x: the setting of each row of `y`, or `None` if there are no inputs. Settings may repeat.
         y: any of the responses, with NaN where nothing was measured.
         method: `"bayes"` integrates over the uncertain hyperparameters of the discrepancy and the
-            noise. `"modular"` plugs in their maximum likelihood estimates, as the paper does, and
-            its intervals are too narrow. `"full"` also samples the emulator's hyperparameters.
+            noise. `"modular"` is the paper's method: Σ⊗R and constant noise, at their maximum
+            likelihood estimates. Its intervals are too narrow. `"full"` also samples the
+            emulator's hyperparameters.
         noise_sd: known sds, laid out like `y`, or one number or row for all its rows. Where it is
             NaN or absent, the model's noise applies.
+        noise_covariance: the known covariance of the errors, in place of any other noise. A matrix
+            over `y`'s values taken row by row; or over its columns, for each row alike; or a
+            mapping from some responses to matrices over the rows.
         sampler: `"chains"`, Pyro's `"nuts"`, or `"quadrature"` for up to three parameters.
         ess: the least effective sample size for every parameter.
 
@@ -71,7 +78,16 @@ def calibrate(
     """
     check_choice(sampler, ("chains", "nuts", "quadrature"), "sampler")
     ess, seed = check_count(ess, "ess", 100, 1_000_000), resolve_seed(seed)
-    program = calibration_program(model, x, y, method=method, noise_sd=noise_sd)
+    known: dict[str, Any] = {"noise_sd": noise_sd, "noise_covariance": noise_covariance}
+    program = calibration_program(model, x, y, method=method, **known)
+    return posterior_of(program, sampler, ess, seed, progress)
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def posterior_of(
+    program: Program, sampler: str, ess: int, seed: int, progress: bool | None
+) -> Posterior:
     if sampler == "quadrature":
         values, mean, covariance, size, record = quadrature(program, ess, seed)
         draws = {name: v.unflatten(0, (2, -1)) if v.dim() > 1 else v for name, v in values.items()}
@@ -88,11 +104,12 @@ def calibrate(
         moments = theta[0] + (theta - theta[0]).mean(0), covariance_of(theta - theta[0])
         estimates = Estimates(*moments, sizes["theta"], r_hat["theta"])
     draws = _completed(program, draws, seed)
+    model, method = program.model, program.method
     return Posterior(model, program.tables, method, draws, estimates, record, program.data.offset)
 
 
 def _completed(program: Program, draws: Values, seed: int) -> Values:
-    """Add the fixed sites, and prior draws for what the measurements did not involve."""
+    """Add the fixed sites, prior draws for what the measurements did not involve, and the sds."""
     model, shape = program.model, draws["theta"].shape[:2]
     priors = program.unknowns.priors
     draws = {
@@ -107,4 +124,4 @@ def _completed(program: Program, draws: Values, seed: int) -> Values:
         for name, columns in untouched.items():
             draws[name] = draws[name].clone()
             draws[name][..., columns] = fresh[name].unflatten(0, shape)[..., columns]
-    return draws
+    return model.derived(draws)

@@ -1,5 +1,6 @@
 """The result of a calibration."""
 
+import math
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -23,6 +24,8 @@ from gpcalib.samplers.adaptive import SamplerRecord
 
 __all__ = ["Estimates", "Posterior"]
 
+_DECADES = 1.5
+
 
 class Estimates(NamedTuple):
     mean: Tensor
@@ -40,7 +43,8 @@ class Posterior(Tabular):
         ess, r_hat: for each parameter, the worse of the figures for its location and its spread.
             Quadrature has no chains, so its `r_hat` is NaN.
         record: what ran and what it measured, or `None` if loaded from a file of format 1.
-        draws: every site of the Pyro program, each `chains x draws x length`.
+        draws: every site of the Pyro program, each `chains x draws x length`. `discrepancy_sd` and
+            `noise_sd` hold every response's, and give the typical size of those that vary with x.
     """
 
     def __init__(
@@ -76,20 +80,23 @@ class Posterior(Tabular):
         _check_level(level)
         return self.samples.quantile(self.samples.new_tensor([1 - level, 1 + level]) / 2, dim=0)
 
-    def summary(self, level: float = 0.95) -> pd.DataFrame:
-        """One row for each parameter."""
-        lower, upper = self.interval(level)
-        columns = {
-            "mean": self.mean,
-            "sd": self.sd,
-            f"{50 * (1 - level):.4g}%": lower,
-            f"{50 * (1 + level):.4g}%": upper,
-            "contraction": self.contraction,
-            "ess": self.ess.round(),
-            "r_hat": self.r_hat,
-        }
-        index = pd.Index(self.model.parameters, name="parameter")
-        return pd.DataFrame({name: value.tolist() for name, value in columns.items()}, index)
+    def summary(self, level: float = 0.95, *, terms: bool = False) -> pd.DataFrame:
+        """One row for each parameter, and with `terms` for their unknowns too, such as a gain."""
+        figures = self.mean, self.sd, *self.interval(level), self.contraction
+        figures += self.ess.round(), self.r_hat
+        rows = dict(zip(self.model.parameters, torch.stack(figures, -1).tolist(), strict=True))
+        for name in (name for term in self.model.terms if terms for name in term.priors()):
+            if (prior := self.model.priors[name]).size:
+                own, tails = (
+                    self.draws[name].flatten(),
+                    self.mean.new_tensor([1 - level, 1 + level]),
+                )
+                contraction = 1 - own.var() / prior.reference_draws.var()
+                found = own.mean(), own.std(), *own.quantile(tails / 2), contraction
+                rows[name] = [*map(float, found), np.nan, np.nan]
+        ends = [f"{50 * (1 + sign * level):.4g}%" for sign in (-1, 1)]
+        columns = ["mean", "sd", *ends, "contraction", "ess", "r_hat"]
+        return pd.DataFrame(list(rows.values()), pd.Index(rows, name="parameter"), columns)
 
     def to_frame(self) -> pd.DataFrame:
         """The samples of θ, one column for each parameter."""
@@ -159,15 +166,19 @@ class Posterior(Tabular):
         return plots.pairs(*self._for_plot(parameters), axes)
 
     def _for_plot(self, parameters: Names | None) -> tuple[Any, Any, list[str]]:
-        names = self.model.parameters
-        shown = self.model.locate_parameters(parameters)
-        posterior, prior = (
-            t[:, shown].cpu().numpy() for t in (self.samples, self.model.prior_samples)
-        )
-        return posterior, prior, [names[i] for i in shown]
+        """A parameter whose prior spans decades is shown by its logarithm."""
+        model = self.model
+        shown, prior = model.locate_parameters(parameters), model.prior_samples
+        logged = model.local.logarithmic & (model.local.range > _DECADES * math.log(10))
+        drawn, prior = (t.log10().where(logged, t)[:, shown].cpu() for t in (self.samples, prior))
+        names = [
+            f"log10 {name}" if log else name
+            for name, log in zip(model.parameters, logged, strict=True)
+        ]
+        return drawn.numpy(), prior.numpy(), [names[i] for i in shown]
 
     def _shown(self) -> pd.DataFrame:
-        return self.summary()
+        return self.summary(terms=True)
 
     def _caption(self) -> str:
         count = int(self.tables[1].isfinite().sum())

@@ -18,20 +18,23 @@ from gpcalib.model.calibration_model import CalibrationModel
 from gpcalib.model.conditional import Targets
 from gpcalib.model.measurements import Measurements
 from gpcalib.model.priors import Values
-from gpcalib.model.term import Grid
 from gpcalib.numerics.batching import in_chunks
 from gpcalib.numerics.gaussian import Gaussian
+from gpcalib.numerics.mixtures import summarise_mixture
 from gpcalib.plots.types import Panels
 
 __all__ = ["Prediction", "Predictor", "Reality"]
 
 _POINTS_AT_ONCE, _TARGETS_AT_ONCE = 32, 1024  # the emulator's covariance is quadratic in them
-_BISECTIONS = 14
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Prediction(Tabular):
-    """In the user's units. `mean`, `sd` and the central interval `lower`, `upper` are `n x m`."""
+    """In the user's units. `mean`, `sd` and the central interval `lower`, `upper` are `n x m`.
+
+    For reality and the simulator on a log scale, `mean` is the geometric mean, and `sd` is that
+    times the sd of the logarithm.
+    """
 
     quantity: str
     level: float
@@ -116,29 +119,29 @@ class Predictor:
         """The mean, sd, and ends of the central interval, each `n x m` in the user's units."""
         outputs, levels = self.model.emulator.outputs, x.new_tensor([1 - level, 1 + level]) / 2
 
+        is_positive = self.model.positive & (quantity in ("reality", "simulator"))
+        logged = is_positive & self.model.log_errors
+        least = torch.where(is_positive & ~logged, -outputs.centre / outputs.scale, -torch.inf)
+
         def summarise(points: Tensor) -> Tensor:
             each = self.components(points, range(len(outputs.names)), quantity)
-            means, variances = each.mean.flatten(1), each.variance.flatten(1).clamp_min(0)
-            sd = (variances.mean(0) + means.var(0, correction=0)).sqrt()
-            ends = _quantiles(means, variances.sqrt(), levels)
-            return torch.stack([means.mean(0), sd, *ends], -1).view(len(points), -1, 4)
+            means, sds = (
+                t.view(len(t), len(points), -1) for t in (each.mean, each.variance.sqrt())
+            )
+            positive = means.clamp_min(1e-300)
+            means, sds = positive.log().where(logged, means), (sds / positive).where(logged, sds)
+            found = summarise_mixture(
+                means.flatten(1), sds.flatten(1), levels, least.repeat(len(points))
+            )
+            found = found.view(len(points), -1, 4)
+            undone = found.exp()
+            undone[..., 1] = undone[..., 0] * found[..., 1]
+            return undone.where(logged[:, None], found)
 
         size = max(1, min(_POINTS_AT_ONCE, _TARGETS_AT_ONCE // len(outputs.names)))
         mean, sd, lower, upper = in_chunks(summarise, size, x).movedim(-1, 0) * outputs.scale
         centre = outputs.centre * (quantity != "discrepancy")
         return [centre + mean, sd, centre + lower, centre + upper]
-
-
-def _quantiles(means: Tensor, sds: Tensor, levels: Tensor) -> Tensor:
-    """Of equal mixtures of Gaussians along the first dimension, by bisection."""
-    own = means + torch.special.ndtri(levels)[:, None, None] * sds
-    low, high = own.amin(1), own.amax(1)
-    sds = sds.clamp_min(1e-150)  # a component may be certain
-    for _ in range(_BISECTIONS):
-        middle = (low + high) / 2
-        below = torch.special.ndtr((middle[:, None] - means) / sds).mean(1) < levels[:, None]
-        low, high = torch.where(below, middle, low), torch.where(below, high, middle)
-    return (low + high) / 2
 
 
 class Reality(GaussianModel):
@@ -153,14 +156,7 @@ class Reality(GaussianModel):
         raise ValueError("a posterior cannot move; save it, and load it with device=")
 
     def noise_variance(self) -> Tensor:
-        model, every = (
-            self.predictor.model,
-            torch.arange(self.num_outputs, device=self.scale.device),
-        )
-        variance = model.noise.variance(
-            self.predictor.draws, Grid(model.emulator, self.bounds, every)
-        )
-        return variance.mean(0) * self.scale.square()
+        return self.predictor.model.sds(self.predictor.draws)["noise"].square().mean(0)
 
     def joint(self, X: Tensor, responses: Sequence[int]) -> tuple[Tensor, Tensor]:
         q, wanted = X.shape[-2], list(responses)

@@ -11,7 +11,7 @@ from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 
 from gpcalib.calibration.full import SampledEmulator
-from gpcalib.calibration.modular import Module2, average_emulator
+from gpcalib.calibration.modular import Module2, average_emulator, classical
 from gpcalib.calibration.predictive import draw_readings
 from gpcalib.data.names import check_choice
 from gpcalib.model import cost
@@ -31,15 +31,17 @@ _HELD_PER_ENTRY = 4  # numbers, where the likelihood needs no matrix
 class Program:
     """A Pyro model with no arguments, which returns its unknowns by site name.
 
-    The sites are vectors in the user's units, and exist only where something is uncertain:
-    `theta` (r), `discrepancy_sd` (m), `discrepancy_lengthscale` (d), `discrepancy_correlation`,
-    `noise_sd` (m), and those of any terms (1). They may carry a leading batch. The observed site
-    `measurements` holds every measured value, row by row; `poutine.uncondition` simulates it.
+    The sites are vectors in the user's units, and exist only where something is uncertain: `theta`
+    (r); any stated `discrepancy_sd` (m), `noise_sd` (m) and `discrepancy_correlation`;
+    `discrepancy_lengthscale` (d); those of any terms (1); and the defaults' own, which
+    docs/mathematics.md lists. They may carry a leading batch. The observed site `measurements`
+    holds every measured value, row by row; `poutine.uncondition` simulates it.
     """
 
     def __init__(self, model: CalibrationModel, tables: Tables, method: str) -> None:
         check_choice(method, ("bayes", "modular", "full"), "method")
         model.check_unchanged()
+        model = classical(model) if method == "modular" else model
         self.model, self.tables, self.method = model, tables, method
         self.readings = Readings(model, tables, unknown_offset(model, tables[1]))
         self.data, design = self.readings.data, self.readings.design
@@ -52,7 +54,7 @@ class Program:
         self.sampled = None
         extra = (
             _HELD_PER_ENTRY * len(design.response) - likelihood.layout.matrix_size
-            if model.independent_errors
+            if likelihood.independent
             else 0
         )
         if method == "full":
@@ -63,7 +65,7 @@ class Program:
     def __call__(self) -> Values:
         values = self._sample_unknowns()
         pyro.sample("measurements", _Observations(self, values), obs=self.readings.values)
-        return values
+        return self.model.derived(values)
 
     def log_likelihood(self, values: Values) -> Tensor:
         """Of the measurements and the terms' other data, up to a constant."""
@@ -92,12 +94,10 @@ class Program:
 
         def run() -> None:
             values = self._sample_unknowns()
-            simulated = likelihood.simulate(values["theta"])
-            mean = likelihood.mean(values, simulated)
-            gaussian = Gaussian(
-                layout.read(mean), average + likelihood.errors(values, simulated, layout)
-            )
-            pyro.factor("measurements", likelihood.score(self.data, values, gaussian))
+            grid = likelihood.simulate(values["theta"])
+            mean, errors = likelihood.mean(values, grid), likelihood.errors(values, grid, layout)
+            gaussian = Gaussian(layout.read(mean), average + errors)
+            pyro.factor("measurements", likelihood.score(self.data, values, grid, gaussian).sum(-1))
 
         return run
 

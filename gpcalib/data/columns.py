@@ -2,30 +2,69 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from gpcalib.data.names import Names, locate
 from gpcalib.data.tables import Table, TableLike, read_columns
 
-__all__ = ["Outputs", "Space"]
+__all__ = ["NOT_POSITIVE", "Outputs", "Space", "read_log"]
 
 # Further outside the range than this share of it is most likely a slip in the units.
 _REACH = 0.5
 
 
+_BELOW_ZERO = 1e-12  # of a log range's lower end: where a prior's draw that is not positive lands
+
+NOT_POSITIVE = "but log puts that column on a log scale, which needs positive values"
+
+
+def read_log(log: Names, names: Sequence[str]) -> tuple[str, ...]:
+    """The argument `log`, as some of the `names` of all the columns."""
+    if isinstance(log, bool):
+        raise TypeError(f"log must name the columns to put on a log scale, not be {log}")
+    return tuple(names[position] for position in locate(log, names, "log", "column"))
+
+
+def _mask(names: Sequence[str], log: Sequence[str], like: Tensor) -> Tensor:
+    return like.new_tensor([name in log for name in names], dtype=torch.bool)
+
+
+def _log_where(mask: Tensor, values: Tensor) -> Tensor:
+    """The other columns never meet the logarithm, which would spoil their gradients."""
+    return torch.where(mask, torch.where(mask, values, 1.0).log(), values)
+
+
+def _exp_where(mask: Tensor, values: Tensor) -> Tensor:
+    return torch.where(mask, torch.where(mask, values, 0.0).exp(), values)
+
+
 @dataclass(frozen=True)
 class Space:
-    """The names and simulated ranges of the inputs, or of the parameters."""
+    """The names and simulated ranges of the inputs, or of the parameters.
+
+    Attributes:
+        log: the names of those whose unit scale is logarithmic.
+    """
 
     names: tuple[str, ...]
     low: Tensor
     high: Tensor
+    log: tuple[str, ...] = ()
 
     @classmethod
     def spanning(cls, names: tuple[str, ...], values: Tensor) -> "Space":
         return cls(names, values.amin(0), values.amax(0))
+
+    def with_log(self, log: Sequence[str]) -> "Space":
+        """On a log scale in those of its columns that `log` names."""
+        for name, low in zip(self.names, self.low.tolist(), strict=True):
+            if name in log and low <= 0:
+                raise ValueError(f"the range of {name!r} starts at {low:g}, {NOT_POSITIVE}")
+        return replace(self, log=tuple(name for name in self.names if name in log))
 
     @classmethod
     def stated(
@@ -54,20 +93,37 @@ class Space:
         """`2 x len(self)`, as BoTorch's optimisers take them."""
         return torch.stack([self.low, self.high])
 
+    @cached_property
+    def is_log(self) -> Tensor:
+        return _mask(self.names, self.log, self.low)
+
+    @property
+    def _origin(self) -> Tensor:
+        return _log_where(self.is_log, self.low) if self.log else self.low
+
     @property
     def width(self) -> Tensor:
-        """An input that never varied gets a width in its own units."""
-        size = torch.where(self.low == 0, 1.0, self.low.abs())
-        return torch.where(self.high > self.low, self.high - self.low, size)
+        """Of each range or its logarithm. An input that never varied gets one in its own units."""
+        high = _log_where(self.is_log, self.high) if self.log else self.high
+        size = torch.where((self.low == 0) | self.is_log, 1.0, self.low.abs())
+        return torch.where(self.high > self.low, high - self._origin, size)
+
+    def stretch(self, values: Tensor) -> Tensor:
+        """The change in the user's units for each unit of the unit scale, near `values`."""
+        return self.width * torch.where(self.is_log, values, 1.0)
 
     def to(self, device: torch.device) -> "Space":
-        return Space(self.names, self.low.to(device), self.high.to(device))
+        return replace(self, low=self.low.to(device), high=self.high.to(device))
 
     def to_unit(self, values: Tensor) -> Tensor:
-        return (values - self.low) / self.width
+        if self.log:
+            least = torch.where(self.is_log, _BELOW_ZERO * self.low, -math.inf)
+            values = _log_where(self.is_log, values.clamp_min(least))
+        return (values - self._origin) / self.width
 
     def from_unit(self, unit: Tensor) -> Tensor:
-        return self.low + unit * self.width
+        values = self._origin + unit * self.width
+        return _exp_where(self.is_log, values) if self.log else values
 
     def read(self, data: TableLike, argument: str, rows: int = 1) -> Table:
         """Settings in the user's units. With no inputs, `None` stands for `rows` settings."""
@@ -77,6 +133,8 @@ class Space:
             raise ValueError(f"{argument} is None, but the emulator has inputs {list(self.names)}")
         table = read_columns(data, self.names, argument)
         table = table._replace(values=table.values.to(self.low.device))
+        remedy = "but that column is on a log scale; leave it out of the emulator's log"
+        table.refuse((table.values <= 0) & self.is_log, remedy)
         far = (self.to_unit(table.values) - 0.5).abs() > 0.5 + _REACH
         if far.any():
             low, high = self.bounds[:, far.nonzero()[0, 1]].tolist()
@@ -95,33 +153,56 @@ class Space:
 
 @dataclass(frozen=True)
 class Outputs:
-    """The responses' names, with the means and spreads that standardise them."""
+    """The responses' names, with the means and spreads that standardise them.
+
+    Attributes:
+        log: the names of those whose logarithm is standardised.
+    """
 
     names: tuple[str, ...]
     centre: Tensor
     scale: Tensor
+    log: tuple[str, ...] = ()
 
     @classmethod
-    def spanning(cls, names: tuple[str, ...], y: Tensor) -> "Outputs":
+    def spanning(cls, names: tuple[str, ...], y: Tensor, log: Sequence[str] = ()) -> "Outputs":
         """NaN is ignored. A constant column is scaled by its own size."""
+        y = _log_where(_mask(names, log, y), y) if log else y
         centre = y.nanmean(0)
         sd = ((y - centre).square().nansum(0) / (y.isfinite().sum(0) - 1)).sqrt()
         size = torch.where(centre == 0, 1.0, centre.abs())
-        return cls(names, centre, torch.where(sd > 1e-14 * centre.abs(), sd, size))
+        scale = torch.where(sd > 1e-14 * centre.abs(), sd, size)
+        return cls(names, centre, scale, tuple(name for name in names if name in log))
+
+    @cached_property
+    def is_log(self) -> Tensor:
+        return _mask(self.names, self.log, self.scale)
+
+    def from_zero(self, names: Sequence[str]) -> "Outputs":
+        """With some left uncentred, since centring would round their smallest values away."""
+        return replace(self, centre=self.centre * ~_mask(self.names, names, self.scale))
 
     def to(self, device: torch.device) -> "Outputs":
-        return Outputs(self.names, self.centre.to(device), self.scale.to(device))
+        return replace(self, centre=self.centre.to(device), scale=self.scale.to(device))
 
     def select(self, positions: Sequence[int]) -> "Outputs":
         """Some of them, which may repeat."""
         index = list(positions)
-        return Outputs(tuple(self.names[j] for j in index), self.centre[index], self.scale[index])
+        names = tuple(self.names[j] for j in index)
+        log = tuple(name for name in self.log if name in names)
+        return Outputs(names, self.centre[index], self.scale[index], log)
 
     def to_unit(self, values: Tensor) -> Tensor:
+        values = _log_where(self.is_log, values) if self.log else values
         return (values - self.centre) / self.scale
 
     def from_unit(self, unit: Tensor) -> Tensor:
-        return self.centre + self.scale * unit
+        values = self.centre + self.scale * unit
+        return _exp_where(self.is_log, values) if self.log else values
+
+    def stretch(self, values: Tensor) -> Tensor:
+        """The change in the user's units for each standardised unit, near `values`."""
+        return self.scale * torch.where(self.is_log, values, 1.0)
 
     def covariance_from_unit(self, covariance: Tensor) -> Tensor:
         return covariance * self.scale[:, None] * self.scale

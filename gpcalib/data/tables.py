@@ -19,6 +19,7 @@ __all__ = [
     "align",
     "by_name",
     "named",
+    "own_columns",
     "read_columns",
     "read_matrix",
     "read_per_cell",
@@ -115,6 +116,12 @@ def read_matrix(data: TableLike, names: Sequence[str], argument: str) -> Tensor:
     return table.values.cpu()
 
 
+def own_columns(source: TableLike, table: Table) -> Sequence[str]:
+    """Those of a table's columns that its `source` has, in the order that they have there."""
+    frame, has_names = _as_frame(source, table.argument, table.names)
+    return [str(c) for c in frame.columns if str(c) in table.names] if has_names else table.names
+
+
 def read_per_cell(data: TableLike, like: Table, source: TableLike, argument: str) -> Table:
     """A value for each cell of `like`, from one number, one row, or a whole table.
 
@@ -124,8 +131,7 @@ def read_per_cell(data: TableLike, like: Table, source: TableLike, argument: str
         data = dict.fromkeys(like.names, np.nan if data is None else float(cast(Any, data)))
     if isinstance(data, Mapping):
         locate(list(data), like.names, argument, "response")
-    model, model_named = _as_frame(source, like.argument, like.names)
-    own = [str(c) for c in model.columns if str(c) in like.names] if model_named else like.names
+    own = own_columns(source, like)
     frame, has_names = _as_frame(data, argument, own)
     lone = isinstance(data, pd.Series) and len(frame) > 1 and str(data.name) not in like.names
     if (lone or not has_names) and frame.shape[1] == len(own):

@@ -4,22 +4,20 @@ import dataclasses
 import math
 import textwrap
 from functools import partial
-from typing import Any
 
 import pandas as pd
 import torch
 from torch import Tensor
-from torch.distributions import AffineTransform, Distribution, TransformedDistribution
 
-from gpcalib.calibration.calibrate import calibrate
+from gpcalib.calibration.calibrate import posterior_of
 from gpcalib.calibration.posterior import Posterior
+from gpcalib.calibration.program import Program
 from gpcalib.data.display import Tabular
 from gpcalib.data.names import listing
 from gpcalib.diagnostics.conflict import conflict
 from gpcalib.diagnostics.similarity import posterior_similarity
 from gpcalib.model.calibration_model import CalibrationModel
-from gpcalib.model.discrepancy import Discrepancy
-from gpcalib.model.priors import Belief
+from gpcalib.model.discrepancy.beliefs import Discrepancy
 from gpcalib.numerics.parallel import progress_bar
 from gpcalib.numerics.random import resolve_seed
 
@@ -109,7 +107,8 @@ def check(posterior: Posterior, *, seed: int | None = 0, progress: bool | None =
     shift, causes = _shifts(posterior, resolve_seed(seed), progress)
     conflict_p, reason = conflict(posterior)
     angle = math.nan
-    if model.separable and model.separable.sd.size and len(model.emulator.input_space):
+    uncertain = any(site.role == "size" and site.prior.size for site in model.sites.values())
+    if uncertain and len(model.emulator.input_space):
         angle = float(posterior_similarity(posterior, draws=50, seed=seed).median())
     covariance = model.scaled(posterior.covariance)
     variances, directions = torch.linalg.eigh(covariance)
@@ -154,12 +153,11 @@ def _trade_offs(covariance: Tensor, names: tuple[str, ...]) -> dict[str, list[st
 
 
 def _shifts(posterior: Posterior, seed: int, progress: bool | None) -> tuple[Tensor, list[str]]:
-    x, y, noise_sd = posterior.tables
     rivals = _rival_models(posterior.model)
 
     def calibrated(model: CalibrationModel) -> Posterior:
         bar.update()
-        return calibrate(model, x, y, noise_sd=noise_sd, ess=400, seed=seed, progress=False)
+        return posterior_of(Program(model, posterior.tables, "bayes"), "chains", 400, seed, False)
 
     with progress_bar("Checking", None, progress) as bar:
         # Compare like with like, or a change of method would be blamed on the prior.
@@ -173,27 +171,12 @@ def _shifts(posterior: Posterior, seed: int, progress: bool | None) -> tuple[Ten
 
 
 def _rival_models(model: CalibrationModel) -> dict[str, CalibrationModel]:
-    discrepancy = model.resolved_discrepancy()
-    if discrepancy is None:
+    if model.delta is None:
         return {"a discrepancy is allowed": model.replace(discrepancy=Discrepancy())}
-    changes = {"larger": ("sd", 3.0), "smaller": ("sd", 1 / 3)}
+    changes = {"larger": ("size", 3.0), "smaller": ("size", 1 / 3)}
     if len(model.emulator.input_space):
         changes |= {"smoother": ("lengthscale", 3.0), "rougher": ("lengthscale", 1 / 3)}
-    rivals = {}
-    for word, (field, factor) in changes.items():
-        beliefs: Any = [_times(belief, factor) for belief in getattr(discrepancy, field)]
-        stated = dataclasses.replace(discrepancy, **{field: beliefs})
-        rivals[f"the discrepancy is believed three times {word}"] = model.replace(
-            discrepancy=stated
-        )
-    return rivals
-
-
-def _times(belief: Belief, factor: float) -> Belief:
-    if isinstance(belief, torch.distributions.LogNormal):
-        return torch.distributions.LogNormal(
-            belief.loc + belief.loc.new_tensor(factor).log(), belief.scale
-        )
-    if isinstance(belief, Distribution):
-        return TransformedDistribution(belief, AffineTransform(0.0, factor))
-    return belief * factor
+    return {
+        f"the discrepancy is believed three times {word}": model.believing(*change)
+        for word, change in changes.items()
+    }

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from gpcalib.calibration.posterior import Posterior
-from gpcalib.kernels.kronecker import take
 from gpcalib.model import cost
 from gpcalib.model.likelihood import Likelihood
 from gpcalib.model.priors import Values
@@ -12,7 +11,7 @@ from gpcalib.numerics.batching import in_chunks
 
 __all__ = ["conflict"]
 
-_DRAWS = 400
+_DRAWS, _PRIOR_DRAWS = 400, 4096
 
 
 @torch.no_grad()
@@ -24,13 +23,15 @@ def conflict(posterior: Posterior) -> tuple[float, str]:
     """
     model, values = posterior.model, posterior.thinned(_DRAWS)
     tests = [(_residual_p(posterior, values), "the residuals are larger than the model allows")]
-    design, prior = posterior.data.design, model.draw(4096, 0)
-    for name, site in model.sites.items():
-        if site.sd_of is None:
-            continue
-        for j in model.unknowns(design.responses, design.noisy).priors[name].free:
-            beyond = float((prior[name][:, j, None] > values[name][:, j]).double().mean())
-            words = f"the {site.sd_of} in {model.responses[j]!r} is larger than its prior expects"
+    design, drawn = posterior.data.design, model.sds(values)
+    # The prior's sds are taken at the posterior's θ, since they may depend on it.
+    others = {name: v for name, v in model.draw(_PRIOR_DRAWS, 0).items() if name != "theta"}
+    theta = values["theta"][torch.arange(_PRIOR_DRAWS) % len(values["theta"])]
+    for word, expected in model.sds(others | {"theta": theta}).items():
+        measured = design.noisy if word == "noise" else design.responses
+        for j in (j for j in measured if expected[:, j].std() > 1e-9 * expected[0, j]):
+            beyond = float((expected[:, j, None] > drawn[word][:, j]).double().mean())
+            words = f"the {word} in {model.responses[j]!r} is larger than its prior expects"
             tests.append((beyond, words))
     least, reason = min(tests)
     return min(1.0, least * len(tests)), reason
@@ -42,12 +43,14 @@ def _residual_p(posterior: Posterior, values: Values) -> float:
     likelihood = Likelihood(posterior.model, data.design, coupled=posterior.method == "modular")
 
     def distance(values: Values) -> Tensor:
-        scores = likelihood.gaussian(values).scores(likelihood.layout.arrange(data.means))
-        scatter = (
-            take(data.squares, likelihood.grid.responses) * likelihood.scatter_terms(values)[0]
+        grid = likelihood.emulate(values["theta"])
+        gaussian, y, slope = likelihood.stand_in(
+            data.means, values, grid, likelihood.gaussian(values, grid)
         )
+        scores, growth = gaussian.scores(y), 1 / likelihood.layout.restore(slope)
+        scatter = data.squares * likelihood.scatter_terms(values, grid, growth)[0]
         return scores.square().sum((1, 2)) - 2 * scatter.sum(-1)
 
-    dof = len(data.means) + likelihood.repeat_dof.sum()
+    dof = len(data.means) + data.design.repeat_dof.sum()
     distances = in_chunks(distance, cost.chunk(likelihood), values)
     return float(torch.special.gammaincc(dof / 2, distances / 2).mean())

@@ -10,7 +10,7 @@ from torch import Tensor
 from gpcalib.data.columns import Outputs, Space
 from gpcalib.data.names import listing
 from gpcalib.emulation.gaussian_model import GaussianModel
-from gpcalib.kernels.kronecker import Cells, kronecker, take
+from gpcalib.kernels.kronecker import Cells, kronecker, outer, take
 from gpcalib.numerics.differences import Steps
 from gpcalib.numerics.random import sobol
 
@@ -25,11 +25,13 @@ class Moments(NamedTuple):
     spatial: Tensor | None = None
     group: Tensor | None = None
     dense: Tensor | None = None  # ... x kn x kn, response by response
+    stretch: Tensor | None = None  # ... x k x n: multiplies the errors that `sigma` describes
 
     def covariance(self, rows: Cells, columns: Cells) -> Tensor:
         """`... x blocks x side x side'`, where the batch dimensions may be missing."""
         if self.sigma is not None and self.spatial is not None:
-            return kronecker(self.sigma, self.spatial, rows, columns, self.group)
+            product = kronecker(self.sigma, self.spatial, rows, columns, self.group)
+            return product if self.stretch is None else product * outer(self.stretch, rows, columns)
         if self.dense is None:
             return self.mean.new_zeros(*rows.response.shape, columns.response.shape[-1])
         k, n = self.mean.shape[-2:]
@@ -51,7 +53,12 @@ class Emulator(GaussianModel):
         responses: the responses' names.
         centre, scale: each response's mean and spread, which standardise it.
         groups: lists of response positions; errors in different groups are independent.
+        log_responses: the names of those on a log scale, which are known to be positive.
+        stated_log: the columns that the user put on a log scale.
     """
+
+    log_responses: tuple[str, ...] = ()
+    stated_log: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -117,6 +124,10 @@ class Emulator(GaussianModel):
         """Roughly how many values `moments` holds for each θ, which sets the size of a chunk."""
         return settings * (len(responses) + self.bounds.shape[-1])
 
+    def mean_cost(self, settings: int, responses: Sequence[int]) -> int:
+        """The same for `mean`."""
+        return self.cost(settings, responses)
+
     def work(self, settings: int, responses: Sequence[int]) -> float:
         """Roughly the time of `moments` for each θ, in that of handling one matrix entry."""
         return self.cost(settings, responses)
@@ -138,8 +149,9 @@ class Emulator(GaussianModel):
         return self.input_space.to_unit(x), self.parameter_space.to_unit(theta)
 
     def __repr__(self) -> str:
+        log = self.input_space.log + self.parameter_space.log + self.log_responses
         return (
             f"{type(self).__name__}(inputs=[{listing(self.input_space.names)}], "
             f"parameters=[{listing(self.parameter_space.names)}], "
-            f"responses=[{listing(self.responses)}])"
+            f"responses=[{listing(self.responses)}]{f', log=[{listing(log)}]' if log else ''})"
         )

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 import torch
 from gpytorch.kernels import Kernel
 
-from gpcalib.data.columns import Outputs, Space
-from gpcalib.data.names import check_choice, check_distinct, listing, locate
+from gpcalib.data.columns import NOT_POSITIVE, Outputs, Space, read_log
+from gpcalib.data.names import Names, check_choice, check_distinct, listing, locate
 from gpcalib.data.tables import Table, TableLike, align, read_table
 from gpcalib.emulation.failures import refuse_codes, refuse_failures
 from gpcalib.emulation.gp.estimation import Recipe, Training, estimate
 from gpcalib.emulation.gp.fitted import FittedEmulator, Labels
 from gpcalib.emulation.gp.runs import distinct_rows, merge_roundings
+from gpcalib.emulation.log_scales import better_as_logs, log_spaced
 from gpcalib.kernels.separable import SeparableKernel
 from gpcalib.numerics.copying import snapshot
 from gpcalib.numerics.parallel import progress_bar
@@ -35,6 +36,7 @@ def fit_emulator(
     nugget: float | None = None,
     stochastic: bool | None = None,
     plain: bool = False,
+    log: Names | None = None,
     check_runs: bool = True,
     progress: bool | None = None,
 ) -> FittedEmulator:
@@ -55,6 +57,10 @@ def fit_emulator(
             variation too rough to emulate. By default it is noise only if repeated runs differ.
         plain: maximise Eq. 4 with no priors, shrinkage or correction of the variance. With
             `kernel="rbf"` and `groups="shared"` that is the paper's emulator.
+        log: the inputs, parameters and responses to fit on a log scale; `[]` for none. By default
+            they are the inputs and parameters whose runs were spread on a log scale, and the
+            responses that span decades and are fitted better so. With `plain` or a kernel of your
+            own, the default is none. All values still go in and come out in your units.
         check_runs: refuse a value that would wreck the emulator, such as -999 for a failed run.
         progress: show a bar always, never, or by default once the fit proves long.
     """
@@ -65,19 +71,23 @@ def fit_emulator(
     if check_runs:
         refuse_codes(inputs)
         refuse_codes(parameters)
-    labels = Labels(
-        Space.spanning(inputs.names, inputs.values),
-        Space.spanning(parameters.names, parameters.values),
-        Outputs.spanning(responses.names, responses.values),
+    choose = log is None and not plain and isinstance(kernel, str)
+    stated = read_log(() if log is None else log, inputs.names + parameters.names + responses.names)
+    for table in (inputs, parameters, responses):
+        logged = table.values.new_tensor([name in stated for name in table.names], dtype=torch.bool)
+        table.refuse((table.values <= 0) & logged, NOT_POSITIVE)
+    input_space, space = (
+        Space.spanning(table.names, table.values).with_log(log_spaced(table) if choose else stated)
+        for table in (inputs, parameters)
     )
-    space = labels.parameter_space
     for name, low, high in zip(space.names, space.low, space.high, strict=True):
         if low == high:
             raise ValueError(f"theta: column {name!r} never varies, so it cannot be calibrated")
+    outputs = Outputs.spanning(responses.names, responses.values, stated)
     runs = Training(
-        labels.input_space.to_unit(inputs.values),
+        input_space.to_unit(inputs.values),
         space.to_unit(parameters.values),
-        labels.outputs.to_unit(responses.values),
+        outputs.to_unit(responses.values),
     )
     if check_runs:
         refuse_failures(runs.x, runs.theta, responses)
@@ -89,12 +99,14 @@ def fit_emulator(
             )
         groups = "shared" if groups == "auto" else groups  # as one Σ⊗R says
     stochastic = _repeats_differ(runs) if stochastic is None else stochastic
-    recipe = Recipe(
-        snapshot(kernel), mean, _read_groups(groups, responses.names), nugget, stochastic, plain
-    )
+    sharing = _read_groups(groups, responses.names)
+    recipe = Recipe(snapshot(kernel), mean, sharing, nugget, stochastic, plain, stated)
     with progress_bar("Fitting", None, progress) as bar:
+        if choose and (better := better_as_logs(runs, responses, recipe)):
+            outputs = Outputs.spanning(responses.names, responses.values, better)
+            runs = runs._replace(y=outputs.to_unit(responses.values))
         fits = estimate(runs, recipe, responses.names, bar.update)
-    return FittedEmulator(labels, runs, recipe, fits)
+    return FittedEmulator(Labels(input_space, space, outputs), runs, recipe, fits)
 
 
 def _read_runs(x: TableLike, theta: TableLike, y: TableLike) -> list[Table]:

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from gpcalib.data.columns import Outputs, Space
-from gpcalib.data.names import check_distinct
+from gpcalib.data.columns import NOT_POSITIVE, Outputs, Space, read_log
+from gpcalib.data.names import Names, check_distinct
 from gpcalib.emulation.base import Emulator, Moments, beside
 from gpcalib.emulation.foreign import Foreign, is_gaussian
 from gpcalib.emulation.simulator import Simulator
@@ -33,6 +33,7 @@ def as_emulator(
     parameters: Ranges,
     responses: Sequence[str],
     vectorised: bool = True,
+    log: Names = (),
     device: torch.device | str | None = None,
 ) -> "WrappedEmulator":
     """Use a cheap simulator, or a model that is already fitted, as the emulator.
@@ -51,6 +52,9 @@ def as_emulator(
         responses: the names of the outputs, in order.
         vectorised: if false, `f(x, theta)` takes one run as two 1-D NumPy arrays, and returns m
             numbers. It is called a few hundred thousand times in a calibration.
+        log: the columns to treat on a log scale. Such a parameter's prior is log-uniform unless
+            stated, and such a response's discrepancy is proportional. `source` still gets and
+            gives values in your units.
         device: where a function works. A model stays on its own device.
     """
     if isinstance(source, torch.nn.Module):
@@ -67,7 +71,9 @@ def as_emulator(
         raise TypeError(f"source must be a function or a model, not {type(source).__name__}")
     if not vectorised and isinstance(source, torch.nn.Module):
         raise ValueError("vectorised=False is for a plain function, not a torch module or model")
-    return WrappedEmulator(source, *spaces, names, vectorised)
+    log = read_log(log, spaces[0].names + spaces[1].names + names)
+    input_space, parameter_space = (space.with_log(log) for space in spaces)
+    return WrappedEmulator(source, input_space, parameter_space, names, vectorised, log)
 
 
 class WrappedEmulator(Emulator):
@@ -84,10 +90,13 @@ class WrappedEmulator(Emulator):
         parameter_space: Space,
         responses: tuple[str, ...],
         vectorised: bool = True,
+        stated_log: tuple[str, ...] = (),
     ) -> None:
         unit = input_space.low.new_ones(len(responses))
         groups = [[j] for j in range(len(responses))]
         super().__init__(input_space, parameter_space, Outputs(responses, 0 * unit, unit), groups)
+        self.stated_log = stated_log
+        self.log_responses = tuple(name for name in responses if name in stated_log)
         self.vectorised, points = vectorised, self._in_units(self.spread_points(_PROBES))
         self.inner: Foreign | Simulator
         if is_gaussian(source):
@@ -116,7 +125,10 @@ class WrappedEmulator(Emulator):
         self._forget()
         self.outputs = Outputs(self.responses, 0 * self.centre, torch.ones_like(self.scale))
         survey = self.survey()
-        self.outputs = Outputs.spanning(self.responses, survey)
+        for name, least in zip(self.responses, survey.amin(0).tolist(), strict=True):
+            if name in self.log_responses and least <= 0:
+                raise ValueError(f"source gives {least:g} for {name!r}, {NOT_POSITIVE}")
+        self.outputs = Outputs.spanning(self.responses, survey).from_zero(self.log_responses)
         self.fingerprint = survey[:_PROBES].clone()
 
     def _load_from_state_dict(self, *arguments: Any) -> None:

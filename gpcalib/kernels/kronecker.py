@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-__all__ = ["Cells", "kronecker", "take"]
+__all__ = ["Cells", "factors", "kronecker", "outer", "take"]
 
 
 class Cells(NamedTuple):
@@ -40,6 +40,11 @@ def take(values: Tensor, index: Tensor) -> Tensor:
     return values.gather(-1, flat).unflatten(-1, index.shape)
 
 
+def outer(table: Tensor, rows: Cells, columns: Cells) -> Tensor:
+    """Products of the cells of `... x responses x settings`, as `... x blocks x side x side'`."""
+    return rows.read(table).unsqueeze(-1) * columns.read(table).unsqueeze(-2)
+
+
 def kronecker(
     sigma: Tensor, spatial: Tensor, rows: Cells, columns: Cells, group: Tensor | None = None
 ) -> Tensor:
@@ -48,18 +53,26 @@ def kronecker(
     `sigma` is `... x m x m` and `spatial` is `... x groups x n x n'`. Response a uses
     `spatial[group[a]]`, so Σ must be zero between groups; `group=None` means one R for all.
     """
+    return torch.mul(*factors(sigma, spatial, rows, columns, group)).flatten(-3, -2)
+
+
+def factors(
+    sigma: Tensor, spatial: Tensor, rows: Cells, columns: Cells, group: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The two sides of `kronecker`'s product, which broadcast to `... x blocks x k x n x side'`.
+
+    Where the cells are crossed, neither side is spelled out in full. Otherwise k is 1.
+    """
     m, (n, width) = sigma.shape[-1], spatial.shape[-2:]
     if rows is columns and rows.grid is not None:
         grid, count = rows.grid, rows.setting.shape[-1] // rows.grid.shape[-1]
-        between = take(sigma.flatten(-2), grid[:, :, None] * m + grid[:, None, :])
+        between = take(sigma.flatten(-2), grid[:, :, None] * m + grid[:, None, :]).unsqueeze(-2)
         within, k = spatial[..., :count, :count], grid.shape[-1]
-        if k == 1:
-            return between * (within if group is None else within[..., group[grid[:, 0]], :, :])
-        # Spelling out whole rows first gives the product long inner loops, and triples its speed.
-        between = between.unsqueeze(-1).expand(*between.shape, count).flatten(-2).unsqueeze(-2)
-        within = torch.cat([within] * k, -1)
-        within = within.unsqueeze(-3) if group is None else within[..., group[grid], :, :]
-        return (between * within).flatten(-3, -2)
+        if k > 1:  # whole rows give the product long inner loops, which triples its speed
+            between = between.unsqueeze(-1).expand(*between.shape, count).flatten(-2)
+            within = torch.cat([within] * k, -1)
+        return between, within.unsqueeze(-3) if group is None else within[..., group[grid], :, :]
     start = rows.setting if group is None else group[rows.response] * n + rows.setting
     between = take(sigma.flatten(-2), rows.response[..., None] * m + columns.response[:, None])
-    return between * take(spatial.flatten(-3), start[..., None] * width + columns.setting[:, None])
+    within = take(spatial.flatten(-3), start[..., None] * width + columns.setting[:, None])
+    return between.unsqueeze(-3), within.unsqueeze(-3)

@@ -153,6 +153,14 @@ class SeparableKernel(Kernel):
                 by which to divide the points.
             jitter: added to R's diagonal.
         """
+        sigma = self.sigma.to(x1) if sigma is None else sigma
+        spatial = self.correlation(x1, x2, lengthscale, jitter)
+        return kronecker(sigma, spatial.unsqueeze(-3), rows, columns)
+
+    def correlation(
+        self, x1: Tensor, x2: Tensor, lengthscale: Tensor | None = None, jitter: float = 0.0
+    ) -> Tensor:
+        """R alone, with the arguments of `entries`."""
         if lengthscale is not None and _is_plain(self.spatial):
             spatial = self.spatial.between(x1, x2, lengthscale * self.spatial.lengthscale[0])
         else:
@@ -161,9 +169,7 @@ class SeparableKernel(Kernel):
             # Calling the kernel, and not its `forward`, is what applies its `active_dims`.
             with LIBRARY_LOCK:
                 spatial = self.spatial(x1, x2).to_dense()
-        spatial = torch.add(spatial, eye_like(spatial), alpha=jitter) if jitter else spatial
-        sigma = self.sigma.to(x1) if sigma is None else sigma
-        return kronecker(sigma, spatial.unsqueeze(-3), rows, columns)
+        return torch.add(spatial, eye_like(spatial), alpha=jitter) if jitter else spatial
 
 
 class CalibrationKernel(Kernel):

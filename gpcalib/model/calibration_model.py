@@ -1,5 +1,6 @@
 """The one statement of a problem, for planning and for calibration."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -14,7 +15,12 @@ from gpcalib.data.display import Tabular
 from gpcalib.data.names import Names, check_distinct, listing, locate
 from gpcalib.data.tables import PerName, by_name, named
 from gpcalib.emulation.base import Emulator
-from gpcalib.model.discrepancy import Discrepancy, SeparableDiscrepancy
+from gpcalib.model.coordinates import log_uniform
+from gpcalib.model.discrepancy.beliefs import Discrepancy
+from gpcalib.model.discrepancy.drift import DriftDiscrepancy
+from gpcalib.model.discrepancy.rivals import RivalDiscrepancy
+from gpcalib.model.discrepancy.separable import SeparableDiscrepancy, states_sigma
+from gpcalib.model.local_scale import LocalScale
 from gpcalib.model.noise import Noise
 from gpcalib.model.priors import Belief, Prior, Unknowns, Values, read_belief
 from gpcalib.model.probe import DRAWS, Probe, check_term
@@ -37,14 +43,15 @@ class CalibrationModel(Tabular):
     Args:
         emulator: η, from `fit_emulator` or `as_emulator`.
         prior: a mapping from parameter names to torch or Pyro distributions, or to numbers, which
-            hold a parameter fixed. Unstated ones are uniform over the simulated range. Or one
-            joint distribution of all the parameters, in the emulator's order.
+            hold a parameter fixed. Unstated ones are uniform over the simulated range, or
+            log-uniform on a log scale. Or one joint distribution of all the parameters, in order.
         discrepancy: beliefs about δ, or `None` to leave it out.
-        noise_sd: one value, or a mapping by response, of numbers or distributions. Unstated ones
-            are log-normal, with a median of 3% of the response's spread.
+        noise_sd: one value, or a mapping by response, of numbers or distributions. Unstated noise
+            has a constant part and one proportional to the response, and both are learned.
         constraint: maps `{name: tensor}` to a Boolean tensor that says which θ are possible,
             such as `lambda p: p["inner"] < p["outer"]`. The prior is truncated to those.
-        terms: your own further parts of the model, each a subclass of `Term`.
+        terms: further parts of the model: a `Gain`, `Offset` or `CorrelatedNoise`, or your own
+            subclass of `Term`.
     """
 
     @torch.inference_mode(False)
@@ -72,20 +79,30 @@ class CalibrationModel(Tabular):
         self.parameters, self.responses = emulator.parameter_space.names, emulator.responses
         if not isinstance(terms, Sequence) or not all(isinstance(term, Term) for term in terms):
             raise TypeError(f"terms must be a list of instances of Term, not {terms!r}")
-        self.separable = SeparableDiscrepancy(discrepancy, emulator) if discrepancy else None
-        self.noise, self.terms = Noise(noise_sd, emulator), tuple(map(snapshot, terms))
-        self.all_terms = [*filter(None, [self.separable]), self.noise, *self.terms]
-        sites = [("theta", Site(self._read_prior(prior), "parameter"))]
+        self.priors = {"theta": self._read_prior(prior)}
+        self.free = sorted(self.priors["theta"].free)
+        if not self.free:
+            raise ValueError("prior holds every parameter fixed, so there is nothing to calibrate")
+        self._check_range()
+        self.local = LocalScale(emulator, self.prior_samples, self.free)
+        self.noise, self.terms = Noise(noise_sd, self.local), tuple(map(snapshot, terms))
+        self.delta, self.all_terms = None, [self.noise, *self.terms]
+        if discrepancy is not None:
+            self.delta = (
+                SeparableDiscrepancy(discrepancy, emulator)
+                if states_sigma(discrepancy, emulator)
+                else DriftDiscrepancy(discrepancy, self.local)
+            )
+            if discrepancy.rivals:
+                self.all_terms.insert(0, RivalDiscrepancy(self.delta, self.local, self.log_errors))
+            self.all_terms.insert(0, self.delta)
+        sites = [("theta", Site(self.priors["theta"], "parameter"))]
         sites += [site for term in self.all_terms for site in term.sites(emulator).items()]
         own = [name for term in self.terms for name in term.priors()]
         check_distinct([*(name for name, _ in sites), "measurements", "other_data"], "terms")
         check_distinct([*own, *self.parameters], "terms and parameters together")
         self.sites = dict(sites)
         self.priors = {name: site.prior for name, site in sites}
-        self.free = sorted(self.priors["theta"].free)
-        if not self.free:
-            raise ValueError("prior holds every parameter fixed, so there is nothing to calibrate")
-        self._check_range()
         with torch.no_grad():
             for term in self.terms:
                 check_term(term, emulator, self.probe)
@@ -100,29 +117,16 @@ class CalibrationModel(Tabular):
             "noise_sd": snapshot(named(noise_sd, self.responses, "noise_sd", "response")),
         }
 
-    def resolved(self) -> dict[str, Any]:
-        """The beliefs with their defaults written out, as arguments for the constructor."""
-        return {
-            "prior": self.priors["theta"].beliefs,
-            "discrepancy": self.resolved_discrepancy(),
-            "noise_sd": self.priors["noise_sd"].beliefs,
-        }
-
     def replace(self, **changes: Any) -> "CalibrationModel":
         """A copy with some of the constructor's arguments changed.
 
-        With another emulator, stated beliefs follow their names, and the rest take its defaults.
+        Stated beliefs follow their names, and the rest take the new model's defaults.
         """
         kept: dict[str, Any] = {
             "emulator": self.emulator,
             "constraint": self.constraint,
             "terms": self.terms,
         }
-        if "emulator" not in changes:
-            model = CalibrationModel(**kept | self.resolved() | changes)
-            model.stated |= {name: v for name, v in self.stated.items() if name not in changes}
-            model.discrepancy = changes.get("discrepancy", self.discrepancy)
-            return model
         model = CalibrationModel(**kept | self.stated | changes)
         joint = isinstance(self.priors["theta"].beliefs, Distribution) and "prior" not in changes
         if joint and model.parameters != self.parameters:
@@ -142,15 +146,58 @@ class CalibrationModel(Tabular):
             linked[group[:, None], group] = True
         return linked
 
-    def resolved_discrepancy(self) -> Discrepancy | None:
-        """The discrepancy with its defaults written out."""
-        return self.separable.resolved() if self.separable else None
+    def believing(self, role: str, factor: float) -> "CalibrationModel":
+        """A twin in which δ's `"size"` or `"lengthscale"` is believed `factor` times as large."""
+        twin = copy.copy(self)
+        twin.priors = {
+            name: site.prior.times(factor) if site.role == role else site.prior
+            for name, site in self.sites.items()
+        }
+        return twin
+
+    def derived(self, values: Values) -> Values:
+        """The same values, with every response's `discrepancy_sd` and `noise_sd` filled in."""
+        return values | {k: v for term in self.all_terms for k, v in term.derived(values).items()}
+
+    def sds(self, values: Values) -> Values:
+        """The sd of each response's discrepancy and noise, by those words."""
+        values = self.derived(values)
+        own = {site.sd_of: f"{site.sd_of}_sd" for site in self.sites.values() if site.sd_of}
+        return {word: values[name] for word, name in own.items()}
 
     @cached_property
     def independent_errors(self) -> bool:
         """Whether all the measurements are independent, so that no matrix need be built."""
-        smooth = self.separable or any(term.provides("covariance") for term in self.terms)
+        smooth = self.delta or any(term.provides("covariance") for term in self.terms)
         return self.emulator.exact and not smooth
+
+    @cached_property
+    def positive(self) -> Tensor:
+        """Which responses are known to be positive: those on a log scale, or that span decades."""
+        logged = [name in self.emulator.log_responses for name in self.responses]
+        known = torch.tensor(logged, device=self.device)
+        return (
+            known | (self.delta.proportional & self.delta.unstated)
+            if isinstance(self.delta, DriftDiscrepancy)
+            else known
+        )
+
+    @property
+    def terms_add(self) -> bool:
+        """Whether any of the further terms adds to the measurements."""
+        return any(term.provides("mean") or term.provides("covariance") for term in self.terms)
+
+    @cached_property
+    def log_errors(self) -> Tensor:
+        """Which responses' errors act on their logarithm. Whatever is stated to add, adds."""
+        delta = self.delta
+        if (
+            self.terms_add
+            or not isinstance(delta, DriftDiscrepancy)
+            or delta.stated.mean == "constant"
+        ):
+            return torch.zeros_like(self.positive)
+        return delta.on_log_scale & delta.unstated
 
     def labels(self, along: str) -> tuple[str, ...]:
         """The names that go with `Site.along`."""
@@ -172,7 +219,13 @@ class CalibrationModel(Tabular):
 
     def check_unchanged(self) -> None:
         """Raise if the user's code has changed through a variable that could not be copied."""
-        self.emulator.check_unchanged()
+        for emulator in (self.emulator, *(self.discrepancy.rivals if self.discrepancy else ())):
+            emulator.check_unchanged()
+        if self.delta and not self.delta.multiplier.recognises(self.delta.multiplier.fingerprint):
+            raise ValueError(
+                "scale gives other values than when the model was built, through a variable that "
+                "could not be copied; build the model again"
+            )
         if self.terms and not self.has_terms_of(self.probe, self.fingerprints):
             raise ValueError(
                 "a term gives other values than when the model was built, as when a variable that "
@@ -261,9 +314,12 @@ class CalibrationModel(Tabular):
 
     def to_frame(self) -> pd.DataFrame:
         """The central 95% of each belief."""
-        names = {name: self.labels(site.along) for name, site in self.sites.items() if site.along}
+        names = {"theta": self.parameters}
+        names |= {f"{word}_sd": self.responses for word in self.sds(self.draw(1, 0))}
+        names |= {"discrepancy_lengthscale": self.labels("input")} if self.delta else {}
         names |= {name: ("",) for term in self.terms for name in term.priors()}
-        draws, levels = self.draw(4096, 0), self.prior_samples.new_tensor([0.025, 0.5, 0.975])
+        draws = self.derived(self.draw(4096, 0))
+        levels = self.prior_samples.new_tensor([0.025, 0.5, 0.975])
         rows = {
             (site, name): column.quantile(levels).tolist()
             for site in names
@@ -288,7 +344,7 @@ class CalibrationModel(Tabular):
                 return Prior(joint, self.device)
         each = by_name(stated, self.parameters, "prior", "parameter")
         beliefs = [
-            Uniform(low, high)
+            (log_uniform if name in space.log else Uniform)(low, high)
             if belief is None
             else read_belief(belief, f"prior of {name!r}", self.device)
             for name, belief, low, high in zip(space.names, each, *space.bounds, strict=True)

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gpcalib.emulation.base import Moments
 from gpcalib.kernels.kronecker import Cells
 from gpcalib.model.calibration_model import CalibrationModel
 from gpcalib.model.design import Design, Layout
 from gpcalib.model.likelihood import Likelihood, add_covariances, add_means
+from gpcalib.model.log_errors import exponentiate
 from gpcalib.model.priors import Values
-from gpcalib.model.term import Term
+from gpcalib.model.term import Grid, Term
 from gpcalib.numerics.gaussian import Gaussian
 
 __all__ = ["QUANTITIES", "Targets"]
@@ -54,33 +54,41 @@ class Targets:
         terms = [] if self.quantity == "simulator" else self.likelihood.terms
         return [term for term in terms if term.part_of_reality or self.quantity == "measurement"]
 
-    def _covariance(self, values: Values, moments: Moments, rows: Cells, columns: Cells) -> Tensor:
-        grid = self.likelihood.grid._replace(simulated=moments.mean)
+    def _covariance(self, values: Values, grid: Grid, rows: Cells, columns: Cells) -> Tensor:
         added = add_covariances(self._terms, values, grid, rows, columns)
-        return (
-            added if self.quantity == "discrepancy" else added + moments.covariance(rows, columns)
-        )
+        if self.quantity == "discrepancy":
+            return added
+        return added + grid.moments.covariance(rows, columns)
 
-    def mean(self, values: Values, simulated: Tensor) -> Tensor:
-        """Before any measurement, from the emulator's mean `... x k x n`."""
-        grid = self.likelihood.grid._replace(simulated=simulated)
-        start = simulated * (self.quantity != "discrepancy")
+    def mean(self, values: Values, grid: Grid) -> Tensor:
+        """Before any measurement."""
+        start = grid.simulated * (self.quantity != "discrepancy")
         return self.cells.read(add_means(self._terms, values, grid, start))
 
-    def prior(self, values: Values, moments: Moments) -> Gaussian:
-        covariance = self._covariance(values, moments, self.cells, self.cells)
-        if self.quantity == "measurement":
-            noise = self.likelihood.model.noise.variance(values, self.likelihood.grid)
-            covariance = covariance + torch.diag_embed(noise[..., self.cells.response])
-        return Gaussian(self.mean(values, moments.mean), covariance)
+    def prior(self, values: Values, grid: Grid) -> Gaussian:
+        """Without the noise of a measurement."""
+        covariance = self._covariance(values, grid, self.cells, self.cells)
+        return Gaussian(self.mean(values, grid), covariance)
 
-    def cross(self, values: Values, moments: Moments, layout: Layout) -> Tensor:
+    def cross(self, values: Values, grid: Grid, layout: Layout) -> Tensor:
         """The covariance of some measurements with every target."""
-        cross = self._covariance(values, moments, layout.cells, self.flat)
+        cross = self._covariance(values, grid, layout.cells, self.flat)
         return cross if layout.valid is None else cross * layout.valid[..., None]
 
-    def given(self, values: Values, moments: Moments, means: Tensor) -> Gaussian:
+    def given(self, values: Values, grid: Grid, means: Tensor) -> Gaussian:
         """The targets, once the design's entries have been measured."""
-        layout, measured = self.likelihood.layout, self.likelihood.gaussian(values, moments)
-        cross = self.cross(values, moments, layout)
-        return measured.condition(layout.arrange(means), self.prior(values, moments), cross)
+        likelihood, model, layout = self.likelihood, self.likelihood.model, self.likelihood.layout
+        measured, y, _ = likelihood.stand_in(means, values, grid, likelihood.gaussian(values, grid))
+        prior = self.prior(values, grid)
+        found = measured.condition(y, prior, self.cross(values, grid, layout))
+        mean, covariance, slope = found.mean, found.covariance, torch.ones_like(prior.mean)
+        if (logged := model.log_errors[grid.responses][self.cells.response]).any():
+            error, slope = exponentiate(logged, self.cells.read(grid.simulated), mean - prior.mean)
+            mean, covariance = (
+                prior.mean + error,
+                covariance * slope[..., None] * slope[..., None, :],
+            )
+        if self.quantity == "measurement":
+            constant, proportional = map(self.cells.read, model.noise.variances(values, grid))
+            covariance = covariance + torch.diag_embed(constant + proportional * slope.square())
+        return Gaussian(mean, covariance)

@@ -15,12 +15,17 @@ from gpcalib.numerics.random import seeded
 
 __all__ = [
     "Coordinates",
+    "Family",
     "cast",
     "draw_from",
     "exact_coordinates",
     "exact_family",
     "general_coordinates",
+    "log_uniform",
 ]
+
+Family = tuple[type, bool]
+"""Uniform or Normal, and whether the distribution is its exponential."""
 
 
 def cast(item: Any, device: torch.device) -> Any:
@@ -91,27 +96,40 @@ def draw_from(distribution: Distribution, shape: tuple[int, ...] = ()) -> Tensor
     )
 
 
-def exact_family(distribution: Distribution) -> type | None:
-    """Uniform, Normal or LogNormal, if it is torch's or Pyro's and not a user's subclass."""
+def log_uniform(low: Tensor, high: Tensor) -> Distribution:
+    return dist.TransformedDistribution(
+        dist.Uniform(low.log(), high.log(), validate_args=False),
+        [transforms.ExpTransform()],
+        validate_args=False,
+    )
+
+
+def exact_family(distribution: Distribution) -> Family | None:
+    """`None` unless it is of a `Family`, and is torch's or Pyro's and not a user's subclass."""
     if not type(distribution).__module__.startswith(("torch.", "pyro.distributions.torch")):
         return None
-    families = dist.Uniform, dist.Normal, dist.LogNormal
-    return next((family for family in families if isinstance(distribution, family)), None)
+    if isinstance(distribution, dist.TransformedDistribution):
+        inner = exact_family(distribution.base_dist)
+        exponential = [type(step) for step in distribution.transforms] == [transforms.ExpTransform]
+        return (inner[0], True) if inner and exponential and not inner[1] else None
+    kinds = dist.Uniform, dist.Normal
+    return next(((kind, False) for kind in kinds if isinstance(distribution, kind)), None)
 
 
-def exact_coordinates(family: type, members: Sequence[Any], device: torch.device) -> Coordinates:
+def exact_coordinates(family: Family, members: Sequence[Any], device: torch.device) -> Coordinates:
     """Scalar distributions of one `exact_family`, as a single vector."""
+    kind, exponential = family
 
     def vector(name: str) -> Tensor:
-        values = [float(getattr(member, name)) for member in members]
+        values = [float(getattr(m.base_dist if exponential else m, name)) for m in members]
         return torch.tensor(values, dtype=torch.float64, device=device)
 
-    if family is dist.Uniform:
+    if kind is dist.Uniform:
         low, high = vector("low"), vector("high")
         steps: list[transforms.Transform] = [_Probit(), transforms.AffineTransform(low, high - low)]
     else:
         steps = [transforms.AffineTransform(vector("loc"), vector("scale"))]
-        steps += [transforms.ExpTransform()] if family is dist.LogNormal else []
+    steps += [transforms.ExpTransform()] * exponential
     return Coordinates(len(members), transforms.ComposeTransform(steps))
 
 

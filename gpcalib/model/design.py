@@ -22,7 +22,7 @@ def check_side(side: int) -> None:
     if side > _MAX_SIDE:
         raise ValueError(
             f"{side} distinct measurements depend on one another, and the limit is {_MAX_SIDE}; "
-            "use fewer settings or responses"
+            "use fewer settings or responses, or Discrepancy(correlation=0) to part the responses"
         )
 
 
@@ -34,6 +34,7 @@ class Design(NamedTuple):
     setting: Tensor
     repeats: Tensor
     known: Tensor  # the standardised variance of the mean, or 0 where the model's noise applies
+    shared: Tensor | None = None  # N x N: the known covariances between different entries
 
     @classmethod
     def crossing(cls, x: Tensor, responses: Sequence[int], count: Tensor | None = None) -> "Design":
@@ -47,7 +48,23 @@ class Design(NamedTuple):
     def followed_by(self, later: "Design") -> "Design":
         x = torch.cat([self.x.expand(*later.x.shape[:-2], -1, -1), later.x], -2)
         later = later._replace(setting=later.setting + self.x.shape[-2])
-        return Design(x, *map(torch.cat, zip(self[1:], later[1:], strict=True)))
+        joined = Design(x, *map(torch.cat, zip(self[1:-1], later[1:-1], strict=True)))
+        if self.shared is None and later.shared is None:
+            return joined
+        parts = (d.known.diag() * 0 if d.shared is None else d.shared for d in (self, later))
+        return joined._replace(shared=torch.block_diag(*parts))
+
+    def with_covariance(self, covariance: Tensor) -> "Design":
+        """Of the standardised entries. Where its diagonal is 0, they stay as they are."""
+        own = covariance.diagonal()
+        return self._replace(known=own.where(own > 0, self.known), shared=covariance - own.diag())
+
+    def links(self, local: Tensor, responses: int) -> Tensor | bool:
+        """Which pairs of responses share some noise. `local` numbers each entry's response."""
+        if self.shared is None:
+            return False
+        member = torch.nn.functional.one_hot(local, responses).to(self.shared)
+        return (member.mT @ self.shared.abs() @ member).cpu() > 0
 
     @property
     def responses(self) -> list[int]:
@@ -58,10 +75,10 @@ class Design(NamedTuple):
         """The responses whose noise the model states."""
         return self.response[self.known == 0].unique().tolist()
 
-    def repeat_dof(self, responses: int) -> Tensor:
-        """The degrees of freedom of each response's sum of squares about its means."""
-        extra = (self.repeats - 1) * (self.known == 0)
-        return extra.new_zeros(responses).index_add(0, self.response, extra)
+    @property
+    def repeat_dof(self) -> Tensor:
+        """The degrees of freedom of each entry's sum of squares about its mean."""
+        return (self.repeats - 1) * (self.known == 0)
 
 
 class Layout(NamedTuple):
@@ -106,13 +123,8 @@ class Layout(NamedTuple):
 
     @property
     def padding_log_prob(self) -> Tensor | float:
-        """What the padding adds to a log density, being standard normal and zero."""
-        return 0.0 if self.valid is None else (~self.valid).double().sum() * -LOG_TWO_PI / 2
-
-    def by_block(self, values: Tensor) -> Tensor:
-        """From `... x responses` to `... x blocks x width`, padded with zeros."""
-        assert self.members is not None
-        return values[..., self.members] * (self.members >= 0)
+        """What the padding adds to each block's log density, being standard normal and zero."""
+        return 0.0 if self.valid is None else (~self.valid).double().sum(-1) * -LOG_TWO_PI / 2
 
     def masked(self, vector: Tensor) -> Tensor:
         return vector if self.valid is None else vector * self.valid

@@ -9,6 +9,7 @@ from gpcalib.emulation.base import Emulator, Moments
 from gpcalib.kernels.kronecker import Cells, take
 from gpcalib.model.calibration_model import CalibrationModel
 from gpcalib.model.design import Design, Layout, lay_out
+from gpcalib.model.log_errors import LogErrors, StandIn
 from gpcalib.model.measurements import Measurements
 from gpcalib.model.priors import Values
 from gpcalib.model.term import Grid, Term
@@ -58,36 +59,50 @@ class Likelihood:
         self.grid = Grid(model.emulator, design.x, design.response.new_tensor(self.responses))
         self.local = torch.searchsorted(self.grid.responses, design.response)
         linked = model.dependent[self.responses][:, self.responses] | coupled
+        linked |= design.links(self.local, len(self.responses))
         self.layout = lay_out(design, self.local, linked)
-        self.repeat_dof = design.repeat_dof(len(model.responses))[self.grid.responses]
+        self._cell = self.local * design.x.shape[-2] + design.setting
+        self.has_log_errors = bool(model.log_errors[design.response].any())
+        self.has_repeats = bool(design.repeat_dof.any())
+        self.independent = model.independent_errors and design.shared is None
 
-    def emulate(self, theta: Tensor, emulator: Emulator | None = None) -> Moments:
+    def emulate(self, theta: Tensor, emulator: Emulator | None = None) -> Grid:
         """The emulator at every setting, for `... x r` values of θ in the user's units."""
         emulator = emulator or self.model.emulator
         unit = emulator.parameter_space.to_unit(theta).unsqueeze(-2)
-        return emulator.moments(self.design.x, unit, self.responses)
+        return self.grid.at(theta, emulator.moments(self.design.x, unit, self.responses))
 
-    def simulate(self, theta: Tensor) -> Tensor:
-        """The mean of `emulate`, `... x k x n`, without the cost of any covariance."""
+    def simulate(self, theta: Tensor) -> Grid:
+        """The same without the emulator's covariance, or its cost."""
         unit = self.model.emulator.parameter_space.to_unit(theta).unsqueeze(-2)
-        return self.model.emulator.mean(self.design.x, unit, self.responses)
+        mean = self.model.emulator.mean(self.design.x, unit, self.responses)
+        return self.grid.at(theta, Moments(mean))
 
-    def mean(self, values: Values, simulated: Tensor | None = None) -> Tensor:
-        """With the terms' means added. `simulated` saves simulating again."""
-        simulated = self.simulate(values["theta"]) if simulated is None else simulated
-        return add_means(self.terms, values, self.grid._replace(simulated=simulated), simulated)
+    def mean(self, values: Values, grid: Grid | None = None) -> Tensor:
+        """With the terms' means added, `... x k x n`. `grid` saves simulating again."""
+        grid = grid or self.simulate(values["theta"])
+        return add_means(self.terms, values, grid, grid.simulated)
 
-    def noise(self, values: Values) -> Tensor:
+    def _reading_variances(self, values: Values, grid: Grid) -> list[Tensor]:
+        parts = self.model.noise.variances(values, grid)
+        return [take(part.flatten(-2), self._cell) for part in parts]
+
+    def noise(self, values: Values, grid: Grid, *, proportional: bool = True) -> Tensor:
         """The variance of each entry's mean, `... x N`."""
-        variance = take(self.model.noise.variance(values, self.grid), self.local)
-        return torch.where(self.design.known > 0, self.design.known, variance / self.design.repeats)
+        constant, relative = self._reading_variances(values, grid)
+        variance = (constant + relative if proportional else constant) / self.design.repeats
+        return torch.where(self.design.known > 0, self.design.known, variance)
 
-    def errors(self, values: Values, simulated: Tensor | None, layout: Layout) -> Tensor:
+    def errors(self, values: Values, grid: Grid, layout: Layout) -> Tensor:
         """The covariance of everything but the emulator. Padding is standard normal."""
-        noise = take(self.noise(values), layout.entries)
-        noise = noise if layout.valid is None else torch.where(layout.valid, noise, 1.0)
-        grid = self.grid._replace(simulated=simulated)
         smooth = add_covariances(self.terms, values, grid, layout.cells, layout.cells)
+        return self._with_noise(smooth, self.noise(values, grid), layout)
+
+    def _with_noise(self, smooth: Tensor, variance: Tensor, layout: Layout) -> Tensor:
+        noise = take(variance, layout.entries)
+        noise = noise if layout.valid is None else torch.where(layout.valid, noise, 1.0)
+        if self.design.shared is not None:
+            smooth = smooth + self.design.shared[layout.entries[..., None], layout.entries[:, None]]
         # Only a matrix with the whole batch can take the noise in place.
         whole = torch.broadcast_tensors(smooth, noise.unsqueeze(-1))[0]
         covariance = layout.masked_matrix(smooth if whole.shape == smooth.shape else whole.clone())
@@ -95,41 +110,69 @@ class Likelihood:
         return covariance
 
     def gaussian(
-        self, values: Values, moments: Moments | None = None, layout: Layout | None = None
+        self, values: Values, grid: Grid | None = None, layout: Layout | None = None
     ) -> Gaussian:
-        """Of the entries' means. `moments` saves emulating again."""
-        moments, layout = moments or self.emulate(values["theta"]), layout or self.layout
-        mean = layout.read(self.mean(values, moments.mean))
-        emulated = layout.masked_matrix(moments.covariance(layout.cells, layout.cells))
-        return Gaussian(mean, emulated + self.errors(values, moments.mean, layout))
+        """Of the entries' means. `grid` saves emulating again."""
+        grid, layout = grid or self.emulate(values["theta"]), layout or self.layout
+        mean, errors = layout.read(self.mean(values, grid)), self.errors(values, grid, layout)
+        if self.model.emulator.exact:
+            return Gaussian(mean, errors)
+        emulated = layout.masked_matrix(grid.moments.covariance(layout.cells, layout.cells))
+        return Gaussian(mean, emulated + errors)
 
-    def scatter_terms(self, values: Values) -> tuple[Tensor, Tensor]:
-        """By response: the repeats' log density is slope × their sum of squares + level."""
-        variance = self.model.noise.variance(values, self.grid)
-        return -0.5 / variance, -0.5 * self.repeat_dof * (variance.log() + LOG_TWO_PI)
+    def log_errors(self, values: Values, grid: Grid, gaussian: Gaussian) -> LogErrors:
+        layout, variance = self.layout, self.noise(values, grid, proportional=False)
+        blank = variance.new_zeros(*layout.entries.shape, layout.entries.shape[-1])
+        noise = Gaussian(blank[..., 0].clone(), self._with_noise(blank, variance, layout))
+        return LogErrors(
+            layout.arrange(self.model.log_errors[self.design.response]), gaussian, noise
+        )
 
-    def score(self, data: Measurements, values: Values, gaussian: Gaussian) -> Tensor:
-        """The log density of the means under `gaussian`, and of the repeats' scatter about them."""
-        total = gaussian.log_prob(self.layout.arrange(data.means)).sum(-1)
-        total = total - self.layout.padding_log_prob
-        return self._with_scatter(total, data, values)
+    def stand_in(self, means: Tensor, values: Values, grid: Grid, gaussian: Gaussian) -> StandIn:
+        """The measured means in blocks, with `gaussian`: as they are, but for any log errors."""
+        y = self.layout.arrange(means)
+        if self.has_log_errors:
+            return self.log_errors(values, grid, gaussian).stand_in(y)
+        return StandIn(gaussian, y, y.new_ones(self.layout.entries.shape))
+
+    def scatter_terms(
+        self, values: Values, grid: Grid, growth: Tensor | float = 1.0
+    ) -> tuple[Tensor, Tensor]:
+        """By entry: the repeats' log density is slope × their sum of squares + level.
+
+        Args:
+            growth: reality over η, where that is known, to which the proportional noise is held.
+        """
+        constant, proportional = self._reading_variances(values, grid)
+        variance = constant + proportional * growth**2
+        return -0.5 / variance, -0.5 * self.design.repeat_dof * (variance.log() + LOG_TWO_PI)
+
+    def _scatter(
+        self, data: Measurements, values: Values, grid: Grid, growth: Tensor | float = 1.0
+    ) -> Tensor:
+        slope, level = self.scatter_terms(values, grid, growth)
+        return data.squares * slope + level
+
+    def score(self, data: Measurements, values: Values, grid: Grid, gaussian: Gaussian) -> Tensor:
+        """Each block's log density: of its means under `gaussian`, and of the repeats' scatter."""
+        layout = self.layout
+        gaussian, y, slope = self.stand_in(data.means, values, grid, gaussian)
+        total = gaussian.log_prob(y) + (slope.log().sum(-1) - layout.padding_log_prob)
+        if self.has_repeats:
+            growth = 1 / layout.restore(slope) if self.has_log_errors else 1.0
+            total = total + layout.arrange(self._scatter(data, values, grid, growth)).sum(-1)
+        return total
 
     def log_prob(
         self, data: Measurements, values: Values, emulator: Emulator | None = None
     ) -> Tensor:
         """Of the standardised means and sums of squares; -inf where θ breaks the constraint."""
-        if self.model.independent_errors:
-            variance = self.noise(values)
-            residual = data.means - self.mean(values)[..., self.local, self.design.setting]
-            total = -0.5 * (residual.square() / variance + variance.log() + LOG_TWO_PI).sum(-1)
-            total = self._with_scatter(total, data, values)
+        grid = self.emulate(values["theta"], emulator)
+        if self.independent:
+            variance = self.noise(values, grid)
+            residual = data.means - self.mean(values, grid)[..., self.local, self.design.setting]
+            each = -0.5 * (residual.square() / variance + variance.log() + LOG_TWO_PI)
+            total = (each + self._scatter(data, values, grid) if self.has_repeats else each).sum(-1)
         else:
-            moments = self.emulate(values["theta"], emulator)
-            total = self.score(data, values, self.gaussian(values, moments))
+            total = self.score(data, values, grid, self.gaussian(values, grid)).sum(-1)
         return self.model.constrained(total, values["theta"])
-
-    def _with_scatter(self, total: Tensor, data: Measurements, values: Values) -> Tensor:
-        if not self.repeat_dof.any():
-            return total
-        slope, level = self.scatter_terms(values)
-        return total + (take(data.squares, self.grid.responses) * slope + level).sum(-1)

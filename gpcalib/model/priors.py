@@ -8,12 +8,19 @@ from typing import Any, ClassVar
 import torch
 from pyro.distributions import LogNormal, TorchDistribution
 from torch import Tensor
-from torch.distributions import Distribution, biject_to, constraints, transform_to
-from torch.distributions.transforms import Transform
+from torch.distributions import (
+    Distribution,
+    TransformedDistribution,
+    biject_to,
+    constraints,
+    transform_to,
+)
+from torch.distributions.transforms import AffineTransform, Transform
 
 from gpcalib.data.tables import PerName, by_name
 from gpcalib.model.coordinates import (
     Coordinates,
+    Family,
     cast,
     exact_coordinates,
     exact_family,
@@ -21,7 +28,7 @@ from gpcalib.model.coordinates import (
 )
 from gpcalib.numerics.random import sobol_normal, substream
 
-__all__ = ["Belief", "Prior", "Unknowns", "Values", "read_belief", "read_scales"]
+__all__ = ["Belief", "Prior", "Unknowns", "Values", "log_normal", "read_belief", "read_scales"]
 
 Belief = float | Distribution
 Values = dict[str, Tensor]
@@ -50,33 +57,31 @@ def read_belief(stated: Any, argument: str, device: torch.device, *, joint: bool
     return belief
 
 
+def log_normal(median: float | Tensor, width: float | Tensor, device: torch.device) -> Distribution:
+    """`width` is the sd of the logarithm."""
+    loc, scale = (torch.as_tensor(v, dtype=torch.float64, device=device) for v in (median, width))
+    return LogNormal(loc.log(), scale, validate_args=False)
+
+
 def read_scales(
     stated: PerName[Belief],
     argument: str,
     names: tuple[str, ...],
     kind: str,
-    unit: Tensor,
-    default: tuple[float, float],
-) -> "Prior":
-    """Beliefs about positive quantities. Only a discrepancy's sd may be zero.
-
-    Args:
-        default: a log-normal's median, in each name's `unit`, and the sd of its logarithm.
-    """
-    median, width = default
+    device: torch.device,
+    default: Belief = 0.0,
+) -> tuple["Prior", Tensor]:
+    """Beliefs about positive quantities, and which are unstated. Only an `sd` may be zero."""
+    each = by_name(stated, names, argument, kind)
     beliefs = [
-        LogNormal((median * size).log(), size.new_tensor(width), validate_args=False)
-        if belief is None
-        else read_belief(belief, f"{argument} of {name!r}", unit.device)
-        for belief, name, size in zip(
-            by_name(stated, names, argument, kind), names, unit, strict=True
-        )
+        default if belief is None else read_belief(belief, f"{argument} of {name!r}", device)
+        for belief, name in zip(each, names, strict=True)
     ]
-    prior = Prior(beliefs, unit.device)
-    for name, least in zip(names, prior.reference_draws.amin(0).tolist(), strict=True):
-        if least < 0 or (least == 0 and argument != "sd"):
+    prior = Prior(beliefs, device)
+    for name, belief, least in zip(names, each, prior.reference_draws.amin(0), strict=True):
+        if belief is not None and (least < 0 or (least == 0 and argument != "sd")):
             raise ValueError(f"{argument} of {name!r} must be positive, but reaches {least:g}")
-    return prior
+    return prior, torch.tensor([belief is None for belief in each], dtype=torch.bool, device=device)
 
 
 class Prior(TorchDistribution):
@@ -110,7 +115,7 @@ class Prior(TorchDistribution):
         self.typical = self.decode(self.typical.new_zeros(self.size))[0]
 
     def _add_marginals(self, beliefs: Sequence[Belief]) -> None:
-        families: dict[type, list[int]] = {}
+        families: dict[Family, list[int]] = {}
         for position, belief in enumerate(beliefs):
             if not isinstance(belief, Distribution):
                 continue
@@ -130,6 +135,11 @@ class Prior(TorchDistribution):
         for position in positions:
             beliefs[position] = self.beliefs[position]
         return Prior(beliefs, self.device)
+
+    def times(self, factor: float) -> "Prior":
+        """Of independent positive beliefs, each multiplied by `factor`."""
+        assert not isinstance(self.beliefs, Distribution)
+        return Prior([_times(belief, factor) for belief in self.beliefs], self.device)
 
     def decode(self, z: Tensor) -> tuple[Tensor, Tensor]:
         """The vector at coordinates z, and the log density of z. A fixed vector has no batch."""
@@ -184,6 +194,14 @@ class Prior(TorchDistribution):
                 entry = value[..., position].reshape(total.shape + belief.event_shape)
                 total = total + belief.log_prob(entry)
         return total
+
+
+def _times(belief: Belief, factor: float) -> Belief:
+    if isinstance(belief, torch.distributions.LogNormal):
+        return LogNormal(belief.loc + math.log(factor), belief.scale, False)
+    if isinstance(belief, Distribution):
+        return TransformedDistribution(belief, AffineTransform(0.0, factor), False)
+    return belief * factor
 
 
 class _Support(constraints.Constraint):

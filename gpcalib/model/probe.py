@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpcalib.emulation.base import Emulator
+from gpcalib.emulation.base import Emulator, Moments
 from gpcalib.kernels.kronecker import Cells
 from gpcalib.model.priors import Values
 from gpcalib.model.term import Grid, Term
@@ -41,7 +41,8 @@ class Probe(NamedTuple):
         """What each of the term's methods gives, standardised."""
         count, responses, settings = self.simulated.shape
         positions = torch.arange(responses, device=self.x.device)
-        grid, width = Grid(emulator, self.x, positions, self.simulated), min(_BLOCK, responses)
+        grid = Grid(emulator, self.x, positions).at(self.values["theta"], Moments(self.simulated))
+        width = min(_BLOCK, responses)
         blocks = torch.cat([positions, positions[: -responses % width]]).view(-1, width)
         cells, side = Cells.crossing(blocks, settings), width * settings
         found = {}

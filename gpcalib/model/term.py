@@ -1,18 +1,21 @@
 """A term: one part of the model beside the simulator, with its own unknowns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from gpcalib.data.names import locate
-from gpcalib.emulation.base import Emulator
+from gpcalib.data.names import Names, locate
+from gpcalib.emulation.base import Emulator, Moments
 from gpcalib.kernels.kronecker import Cells
 from gpcalib.model.priors import Belief, Prior, Values, read_belief
 
 __all__ = ["Entries", "Grid", "Site", "Term"]
+
+Result = TypeVar("Result")
 
 
 class Site(NamedTuple):
@@ -21,24 +24,52 @@ class Site(NamedTuple):
     Attributes:
         along: `"response"` or `"input"`, if there is one unknown for each.
         sd_of: what it is the size of, in words, if it is each response's own sd.
+        role: `"size"` or `"lengthscale"`, if it is one of the discrepancy's.
     """
 
     prior: Prior
     along: str | None = None
     sd_of: str | None = None
+    role: str | None = None
 
 
-class Grid(NamedTuple):
-    """The k responses at n settings that a likelihood covers."""
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """The k responses at n settings that a likelihood covers, perhaps `at` a batch of θ."""
 
     emulator: Emulator
     x: Tensor  # (batch x) n x d, on the unit scale
     responses: Tensor  # k positions
-    simulated: Tensor | None = None  # ... x k x n: the emulator's standardised mean
+    _emulated: tuple[Tensor, Moments] | None = None
+    _known: dict[str, Any] = field(default_factory=dict)
+
+    def at(self, theta: Tensor, moments: Moments) -> "Grid":
+        return Grid(self.emulator, self.x, self.responses, (theta, moments))
+
+    @property
+    def theta(self) -> Tensor:
+        assert self._emulated is not None
+        return self._emulated[0]
+
+    @property
+    def moments(self) -> Moments:
+        assert self._emulated is not None
+        return self._emulated[1]
+
+    @property
+    def simulated(self) -> Tensor:
+        """The emulator's standardised mean, `... x k x n`."""
+        return self.moments.mean
 
     @property
     def scale(self) -> Tensor:
         return self.emulator.scale[self.responses]
+
+    def once(self, name: str, compute: Callable[["Grid"], Result]) -> Result:
+        """For what depends on θ and x alone, however many terms, subsets or values of φ need it."""
+        if name not in self._known:
+            self._known[name] = compute(self)
+        return self._known[name]
 
 
 class Entries:
@@ -60,11 +91,16 @@ class Entries:
         return self._placed(space.from_unit(self._grid.x)[..., self._cells.setting, column])
 
     @property
+    def inputs(self) -> tuple[str, ...]:
+        """The inputs' names."""
+        return self._grid.emulator.input_space.names
+
+    @property
     def response(self) -> Tensor:
         """Each entry's response, by its position in the emulator."""
         return self._placed(self._grid.responses[self._cells.response])
 
-    def measures(self, responses: str | Sequence[str]) -> Tensor:
+    def measures(self, responses: Names) -> Tensor:
         """Whether each entry is one of these responses."""
         wanted = locate(responses, self._grid.emulator.responses, "entries", "response")
         return torch.isin(self.response, self.response.new_tensor(wanted))
@@ -77,7 +113,6 @@ class Entries:
     @property
     def simulated(self) -> Tensor:
         """The emulator's mean at the current θ, without the discrepancy or any term."""
-        assert self._grid.simulated is not None
         standardised = self._placed(self._cells.read(self._grid.simulated))
         return self._grid.emulator.centre[self.response] + self.spread * standardised
 
@@ -118,6 +153,8 @@ class Term:
     # The likelihood calls what follows, on standardised responses. The package's own terms
     # override these instead, to keep their Kronecker structure.
 
+    simulations = 0  # how many more of the emulator's means it takes for each θ
+
     def provides(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(Term, method)
 
@@ -130,6 +167,10 @@ class Term:
 
     def involved(self, responses: Sequence[int], noisy: Sequence[int]) -> dict[str, Sequence[int]]:
         """For a site that matters only in part, the entries on which these responses depend."""
+        return {}
+
+    def derived(self, values: Values) -> Values:
+        """Sites with more entries filled in for the user to read, though the model ignores them."""
         return {}
 
     def links(self) -> Tensor | bool:

@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 from gpcalib.data.names import Names, check_count
 from gpcalib.data.tables import TableLike
 from gpcalib.model.design import Design, Layout, check_side
+from gpcalib.model.known_noise import NoiseCovariance
 from gpcalib.numerics.batching import chunk_size, in_chunks
 from gpcalib.numerics.random import resolve_seed, substream
 from gpcalib.planning.criteria import Criterion, CriterionLike
@@ -33,8 +34,8 @@ class ResponseSubsetAcquisition(AcquisitionFunction):
     computed once. A criterion that is a function is negated without the logarithm.
 
     Args:
-        model, x, criterion, parameters, executor: as in `select_responses`, which like the other
-            planners is a search over this acquisition.
+        model, x, criterion, parameters, noise_covariance, executor: as in `select_responses`, which
+            like the other planners is a search over this acquisition.
         method: `"bayes"`, `"modular"`, or `"screen"` for the far cheaper Fisher approximation.
     """
 
@@ -47,11 +48,12 @@ class ResponseSubsetAcquisition(AcquisitionFunction):
         parameters: Names | None = None,
         method: str = "bayes",
         replicates: int | None = _REPLICATES,
+        noise_covariance: NoiseCovariance = None,
         seed: int | None = 0,
         executor: Executor | None = None,
         X_pending: Tensor | None = None,
     ) -> None:
-        experiment, self.seed = Experiment(model, x), resolve_seed(seed)
+        experiment, self.seed = Experiment(model, x, noise_covariance), resolve_seed(seed)
         super().__init__(experiment.model.emulator)
         self.experiment, self.criterion = experiment, Criterion(experiment, criterion, parameters)
         self.replicates, self.whole_screen = check_replicates(replicates) or _REPLICATES, None

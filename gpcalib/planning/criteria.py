@@ -9,6 +9,7 @@ from torch import Tensor
 from gpcalib.calibration.prediction import Predictor
 from gpcalib.data.names import Names, check_choice, locate
 from gpcalib.data.tables import TableLike
+from gpcalib.model.calibration_model import CalibrationModel
 from gpcalib.model.conditional import Targets
 from gpcalib.model.design import Design
 from gpcalib.model.measurements import Measurements
@@ -84,12 +85,14 @@ class Criterion:
             return "prediction variance"
         return self.stated if isinstance(self.stated, str) else "criterion"
 
-    def targets(self, design: Design, *, coupled: bool = False) -> Targets | None:
+    def targets(
+        self, design: Design, model: CalibrationModel, *, coupled: bool = False
+    ) -> Targets | None:
         """The predictions that matter, beside `design`."""
         if not isinstance(self.stated, PredictionVariance):
             return None
         quantity = self.stated.quantity
-        return Targets(self.model, design, self.x, self.responses, quantity, coupled=coupled)
+        return Targets(model, design, self.x, self.responses, quantity, coupled=coupled)
 
     def __call__(self, covariance: Tensor, prediction: Tensor | None) -> Tensor:
         """From a batch of scaled covariances, and of prediction variances where they matter."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -10,7 +11,8 @@ from gpcalib.data.names import Names, locate
 from gpcalib.data.tables import TableLike
 from gpcalib.emulation.gp.runs import distinct_rows
 from gpcalib.model.calibration_model import CalibrationModel
-from gpcalib.model.measurements import Design
+from gpcalib.model.design import Design
+from gpcalib.model.known_noise import NoiseCovariance, read_noise_covariance
 from gpcalib.model.priors import Values
 from gpcalib.numerics.random import Stream
 
@@ -93,17 +95,41 @@ class Knowledge:
 class Experiment(Knowledge):
     """The same, with the settings at which each chosen response will be measured."""
 
-    def __init__(self, source: ModelOrPosterior, x: TableLike) -> None:
+    def __init__(
+        self,
+        source: ModelOrPosterior,
+        x: TableLike,
+        noise_covariance: NoiseCovariance = None,
+        responses: Names | None = None,
+    ) -> None:
+        """A bare `noise_covariance` covers the `responses` in their order, or else all of them."""
         super().__init__(source)
-        space = self.model.emulator.input_space
-        self.settings, row = distinct_rows(space.to_unit(space.settings(x)))
-        self.count = torch.bincount(row)
-        if len(row) > _MAX_ROWS:
-            raise ValueError(f"x has {len(row)} rows; the limit for a plan is {_MAX_ROWS}")
+        emulator = self.model.emulator
+        table = emulator.input_space.to_unit(emulator.input_space.settings(x))
+        if len(table) > _MAX_ROWS:
+            raise ValueError(f"x has {len(table)} rows; the limit for a plan is {_MAX_ROWS}")
+        self.settings, row = distinct_rows(table)
+        self.count, self.noise = torch.bincount(row), None
+        if noise_covariance is not None:
+            # Repeats stay apart, since their errors may differ in how they are correlated.
+            self.settings, self.count, names = table, torch.ones_like(row), emulator.responses
+            listed = locate(
+                names if responses is None else responses, names, "responses", "response"
+            )
+            wanted = torch.ones(len(table), len(names), dtype=torch.bool)
+            columns, labels = [names[j] for j in listed], getattr(x, "index", None)
+            labels = labels if isinstance(labels, pd.Index) and len(labels) == len(table) else None
+            stated = read_noise_covariance(noise_covariance, names, columns, wanted, labels)
+            unit = emulator.scale.repeat(len(table))
+            self.noise = stated.to(unit) / unit[:, None] / unit
 
     def side(self, size: int) -> int:
         """The number of entries when `size` responses are measured."""
         return self.past_entries + size * len(self.settings)
 
     def design(self, responses: Sequence[int]) -> Design:
-        return self.after(Design.crossing(self.settings, responses, self.count))
+        design = Design.crossing(self.settings, responses, self.count)
+        if self.noise is not None:
+            cell = design.setting * len(self.model.responses) + design.response
+            design = design.with_covariance(self.noise[cell[:, None], cell])
+        return self.after(design)

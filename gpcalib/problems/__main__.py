@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from gpcalib.calibration.calibrate import calibrate
 from gpcalib.emulation.fit import fit_emulator
 from gpcalib.model.calibration_model import CalibrationModel
+from gpcalib.model.discrepancy.beliefs import Discrepancy
 from gpcalib.planning.choose.selection import select_responses
 from gpcalib.problems.beam import Beam
 
@@ -21,7 +22,8 @@ def main() -> None:
     beam = Beam()
     runs = beam.runs
     emulator = fit_emulator(runs[["force"]], runs[["modulus"]], runs[list(beam.responses)])
-    model = CalibrationModel(emulator, noise_sd=beam.noise_sd)
+    discrepancy = Discrepancy(scale=lambda x: x["force"] > beam.first_yield)
+    model = CalibrationModel(emulator, discrepancy=discrepancy, noise_sd=beam.noise_sd)
     ranking = select_responses(model, beam.plan, size=2, progress=True)
     print(ranking, end="\n\n")
     posterior = calibrate(model, beam.plan, beam.measure()[list(ranking.best)])

@@ -1,7 +1,7 @@
 """The simply supported beam of Jiang, Apley and Chen (2015), rebuilt from mechanics.
 
 From the paper: the span, section, loads, moduli, designs and two noise levels. Assumed here:
-Euler–Bernoulli bending about the weak axis, yield at 225 MPa, and the two hardening laws.
+Euler–Bernoulli bending about the weak axis, yield at 225 MPa, and the three hardening laws.
 """
 
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ class _Hardening:
         return (YIELD_STRESS + excess) / young + plastic, plastic, slope
 
 
-_LINEAR, _POWER_LAW = _Hardening(20e9, 1), _Hardening(2068e6, 2)
+_LINEAR, _STIFFER, _POWER_LAW = _Hardening(20e9, 1), _Hardening(40e9, 1), _Hardening(2068e6, 2)
 
 
 def _gauss_legendre(order: int, like: Tensor) -> tuple[Tensor, Tensor]:
@@ -100,15 +100,17 @@ class Beam:
     """Find Young's modulus (GPa) from a beam under a midpoint force (N).
 
     The simulator hardens linearly, σ = σ_y + 20 GPa·ε_p, while reality follows
-    σ = σ_y + 2068 MPa·ε_p^½.
+    σ = σ_y + 2068 MPa·ε_p^½. The rival simulator is wrong too: it hardens linearly at 40 GPa.
 
     Attributes:
-        runs: the 4 × 4 grid of simulations.
+        runs, rival_runs: the 4 × 4 grid of simulations, by each simulator.
+        first_yield: the force below which both are exact.
         plan: the 11 forces of the experiment.
         noise_sd: the paper's for energy and displacement, else 1/300 of the runs' sd.
     """
 
     truth = 206.8
+    first_yield = 4 * YIELD_STRESS * _SECTION_MODULUS / SPAN
     responses = (
         "strain",
         "plastic_strain",
@@ -124,8 +126,13 @@ class Beam:
         ranges = self.inputs | self.parameters
         levels = (torch.linspace(*ends, 4, dtype=torch.float64) for ends in ranges.values())
         grid = torch.cartesian_prod(*levels)
-        values = torch.cat([grid, self.simulate(grid[:, :1], grid[:, 1:])], -1)
-        self.runs = pd.DataFrame(values.numpy(), columns=[*ranges, *self.responses])
+        self.runs, self.rival_runs = (
+            pd.DataFrame(
+                torch.cat([grid, simulate(grid[:, :1], grid[:, 1:])], -1).numpy(),
+                columns=[*ranges, *self.responses],
+            )
+            for simulate in (self.simulate, self.rival)
+        )
         self.noise_sd = (self.runs[list(self.responses)].std() / 300).to_dict()
         self.noise_sd |= {"internal_energy": 0.0070**0.5, "displacement": 2.943e-9**0.5}
 
@@ -133,6 +140,11 @@ class Beam:
     def simulate(force: Tensor, modulus: Tensor) -> Tensor:
         """The simulator, from `... x 1` and `... x 1` to `... x 6`."""
         return _respond(force, modulus, _LINEAR)
+
+    @staticmethod
+    def rival(force: Tensor, modulus: Tensor) -> Tensor:
+        """The second simulator."""
+        return _respond(force, modulus, _STIFFER)
 
     @staticmethod
     def reality(force: Tensor, modulus: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from gpcalib.emulation.wrappers import Source
 from gpcalib.model.calibration_model import Constraint
+from gpcalib.model.discrepancy.beliefs import Scale
 from gpcalib.model.term import Term
 from gpcalib.storage.migrations import migrate
 from gpcalib.storage.objects import KINDS, Supplied, describe, rebuild
@@ -31,7 +32,8 @@ def save(item: object, path: str | os.PathLike[str]) -> None:
     """Write an emulator, model, posterior, forecast, ranking or other plan to `path`.
 
     A file already there is replaced only once the new one is whole. Code is never stored, so a
-    wrapped simulator, a GPyTorch kernel, a constraint or a term must be handed to `load` again.
+    wrapped simulator, GPyTorch kernel, constraint, `scale` or term of your own must be handed to
+    `load` again.
     """
     if type(item) not in KINDS.values() or not type(item).__module__.startswith("gpcalib"):
         kinds = "an emulator, model, posterior or plan"
@@ -62,6 +64,8 @@ def load(
     discrepancy_kernel: Kernel | None = None,
     constraint: Constraint | None = None,
     terms: Sequence[Term] | None = None,
+    scale: Scale | Mapping[str, Scale] | None = None,
+    rivals: Sequence[Source] | None = None,
     device: torch.device | str = "cpu",
 ) -> Any:
     """Read what `save` wrote. No code in the file is run.
@@ -70,7 +74,8 @@ def load(
         source: the function or BoTorch model that `as_emulator` wrapped, if any. It is checked
             against the saved responses.
         kernel, discrepancy_kernel: any GPyTorch kernels, as they were first given.
-        constraint, terms: the model's, if it had any.
+        constraint, terms, scale: the model's own code, if it had any.
+        rivals: the sources of any wrapped rivals, in order.
 
     Raises:
         ValueError: if the file is damaged or from a newer release, or needs one of the above.
@@ -90,7 +95,7 @@ def load(
         )
     if metadata.get("sha256") != _checksum(metadata.get("tree", ""), tensors):
         raise ValueError(f"{path} is damaged: its contents do not match its checksum")
-    supplied = Supplied(source, kernel, discrepancy_kernel, constraint, terms)
+    supplied = Supplied(source, kernel, discrepancy_kernel, constraint, terms, scale, rivals)
     tensors = {name: tensor.to(device) for name, tensor in tensors.items()}
     tree = json.loads(metadata["tree"])
     return unflatten(

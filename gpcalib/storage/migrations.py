@@ -6,8 +6,10 @@ __all__ = ["migrate"]
 
 # What format 2 added to each kind of object, with the value that keeps format 1's meaning.
 _ADDED_IN_2: dict[str, Fields] = {
-    "wrapped emulator": {"vectorised": True, "fingerprint": None},
-    "model": {"stated": None, "terms": (), "sites": None, "probed": None},
+    "wrapped emulator": {"vectorised": True, "fingerprint": None, "stated_log": ()},
+    # Format 1 wrote out every belief, which makes its discrepancy Σ⊗R and its noise constant.
+    "model": {"terms": (), "sites": None, "probed": None, "scale": None},
+    "discrepancy": {"rivals": [], "rival_sources": None},
     "posterior": {"record": None, "offset": None},
 }
 

@@ -1,6 +1,7 @@
 """What is stored for each kind of object. Changing a name here changes the file format."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -13,8 +14,10 @@ from gpcalib.emulation.gp.estimation import Group, Recipe, Training, condition
 from gpcalib.emulation.gp.fitted import FittedEmulator, Labels
 from gpcalib.emulation.wrappers import WrappedEmulator
 from gpcalib.model.calibration_model import CalibrationModel
-from gpcalib.model.discrepancy import Discrepancy
+from gpcalib.model.discrepancy.beliefs import Discrepancy
+from gpcalib.model.measurements import Tables
 from gpcalib.model.probe import Probe
+from gpcalib.model.sensors import CorrelatedNoise, Gain, Offset
 from gpcalib.planning.choose.front import Front
 from gpcalib.planning.choose.ranking import Entry, Ranking
 from gpcalib.planning.choose.robustness import Robustness
@@ -31,6 +34,9 @@ KINDS: dict[str, Any] = {
     "wrapped emulator": WrappedEmulator,
     "model": CalibrationModel,
     "discrepancy": Discrepancy,
+    "gain": Gain,
+    "offset": Offset,
+    "correlated noise": CorrelatedNoise,
     "posterior": Posterior,
     "table": pd.DataFrame,
     "record": SamplerRecord,
@@ -55,6 +61,8 @@ class Supplied(NamedTuple):
     discrepancy_kernel: Any
     constraint: Any
     terms: Any
+    scale: Any
+    rivals: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,24 +87,27 @@ def describe(item: Any) -> tuple[str, Fields]:
     if isinstance(item, FittedEmulator):
         recipe = item.recipe._replace(kernel=_text_or_code(item.recipe.kernel, "kernel"))
         fits = [[f.responses, f.process.raw, f.sigma, f.shrinkage] for f in item.fits]
-        spaces = {"input_space": item.input_space, "parameter_space": item.parameter_space}
-        labels = spaces | {
+        outputs = item.fitted_outputs
+        labels = {
+            "input_space": item.input_space,
+            "parameter_space": item.parameter_space,
             "responses": item.responses,
-            "standardisation": (item.centre, item.scale),
+            "standardisation": (outputs.centre, outputs.scale, outputs.log),
         }
         runs = item.runs._asdict()
         return kind, {"labels": labels, "runs": runs, "recipe": recipe._asdict(), "fits": fits}
     if isinstance(item, WrappedEmulator):
-        names: tuple[str, ...] = "input_space", "parameter_space", "responses", "centre", "scale"
-        names += ("vectorised", "fingerprint")
-        return kind, {"source": _Code("source")} | {name: getattr(item, name) for name in names}
+        return kind, {"source": _Code("source")} | _wrapping(item)
     if isinstance(item, CalibrationModel):
-        # The defaults are written out, so that a later release's cannot change the model.
-        code = _text_or_code(item.constraint, "constraint")
-        rest = {"emulator": item.emulator, "constraint": code, "stated": item.stated}
-        terms = {"terms": _Code("terms") if item.terms else (), "sites": list(item.sites)}
-        probed = [list(item.probe), item.fingerprints] if item.terms else None
-        return kind, item.resolved() | rest | terms | {"probed": probed}
+        ready_made = all(type(term) in KINDS.values() for term in item.terms)
+        return kind, item.stated | {
+            "emulator": item.emulator,
+            "constraint": _text_or_code(item.constraint, "constraint"),
+            "terms": item.terms if ready_made else _Code("terms"),
+            "sites": list(item.sites),
+            "probed": [list(item.probe), item.fingerprints] if item.terms else None,
+            "scale": item.delta.multiplier.fingerprint if item.delta else None,
+        }
     if isinstance(item, pd.DataFrame):
         return kind, {
             "data": torch.tensor(item.to_numpy()),
@@ -110,7 +121,22 @@ def describe(item: Any) -> tuple[str, Fields]:
     fields = {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
     if isinstance(item, Discrepancy):
         fields["kernel"] = _text_or_code(item.kernel, "discrepancy_kernel")
+        scales = item.scale.values() if isinstance(item.scale, Mapping) else [item.scale]
+        fields["scale"] = _Code("scale") if any(map(callable, scales)) else item.scale
+        # A wrapped rival is stored without its source, in a form that `source=` does not fill.
+        wrapped = any(isinstance(rival, WrappedEmulator) for rival in item.rivals)
+        fields["rival_sources"] = _Code("rivals") if wrapped else None
+        fields["rivals"] = [
+            _wrapping(rival) if isinstance(rival, WrappedEmulator) else rival
+            for rival in item.rivals
+        ]
     return kind, fields
+
+
+def _wrapping(emulator: WrappedEmulator) -> Fields:
+    names: tuple[str, ...] = "input_space", "parameter_space", "responses", "centre", "scale"
+    names += "vectorised", "fingerprint", "stated_log"
+    return {name: getattr(emulator, name) for name in names}
 
 
 def rebuild(kind: str, fields: Fields, supplied: Supplied) -> Any:
@@ -139,25 +165,43 @@ def rebuild(kind: str, fields: Fields, supplied: Supplied) -> Any:
         fields["data"] = fields["data"].cpu().numpy()
     if kind == "model":
         fields["emulator"].private = True  # nobody else has it, which spares a copy
-        stated, sites, probed = (fields.pop(name) for name in ("stated", "sites", "probed"))
+        sites, probed, scale = (fields.pop(name) for name in ("sites", "probed", "scale"))
         model = CalibrationModel(**fields)
         if sites not in (None, list(model.sites)):
             raise ValueError("terms have other unknowns than those that were saved")
         if probed and not model.has_terms_of(Probe(*probed[0]), probed[1]):
             raise ValueError("terms give other values than those that were saved")
-        model.stated = stated or model.stated
+        if model.delta and not model.delta.multiplier.recognises(scale):
+            raise ValueError("scale gives other values than the one that was saved")
         return model
+    if kind == "discrepancy":
+        fields["rivals"] = _rivals(fields["rivals"], fields.pop("rival_sources"))
     if kind == "posterior":
         fields["estimates"] = Estimates(**fields["estimates"])
+        fields["tables"] = Tables(*fields["tables"])
     return KINDS[kind](**fields)
 
 
-def _rewrap(fields: Fields) -> WrappedEmulator:
+def _rivals(stored: list[Any], supplied: Any) -> list[Any]:
+    """`supplied` has one source or emulator for each wrapped rival, or for each rival."""
+    wrapped = [i for i, rival in enumerate(stored) if isinstance(rival, dict)]
+    if not wrapped:
+        return stored
+    if not isinstance(supplied, list | tuple) or len(supplied) not in (len(wrapped), len(stored)):
+        raise ValueError(f"rivals must list the sources of the {len(wrapped)} wrapped rival(s)")
+    sources = [supplied[i] for i in wrapped] if len(supplied) == len(stored) else supplied
+    for i, source in zip(wrapped, sources, strict=True):
+        source = source.source if isinstance(source, WrappedEmulator) else source
+        stored[i] = _rewrap(stored[i] | {"source": source}, f"rivals[{i}]")
+    return stored
+
+
+def _rewrap(fields: Fields, argument: str = "source") -> WrappedEmulator:
     centre, scale, fingerprint = (fields.pop(name) for name in ("centre", "scale", "fingerprint"))
     emulator = WrappedEmulator(**fields)
     change = torch.cat([emulator.centre - centre, emulator.scale - scale]) / scale.repeat(2)
     unlike = fingerprint is not None and not emulator.resembles(fingerprint, _SAME_SOURCE)
     if unlike or change.abs().max() > _SAME_SOURCE:
-        raise ValueError("source gives other responses than the one that was saved")
+        raise ValueError(f"{argument} gives other responses than the one that was saved")
     emulator.outputs = Outputs(emulator.responses, centre, scale)
     return emulator

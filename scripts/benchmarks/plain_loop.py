@@ -28,7 +28,7 @@ def recipe_model(responses):
     }
     emulator = gc.fit_emulator(runs[["force"]], runs[["modulus"]], runs[responses], **options)
     discrepancy = gc.Discrepancy(
-        sd=VARIANCE**0.5, lengthscale=(2 * ROUGHNESS) ** -0.5, mean="constant"
+        sd=VARIANCE**0.5, correlation=0, lengthscale=(2 * ROUGHNESS) ** -0.5, mean="constant"
     )
     noise_sd = {name: BEAM.noise_sd[name] for name in responses}
     return gc.CalibrationModel(emulator, discrepancy=discrepancy, noise_sd=noise_sd)

@@ -39,7 +39,7 @@ def timed(call, clock=time.perf_counter):
 
 
 def beam_study():
-    """What `python -m gpcalib.problems` computes: fit, choose with the defaults, calibrate."""
+    """Fit, choose and calibrate, all with the defaults."""
     model = beam_model()
     best = gc.select_responses(model, BEAM.plan, size=2, **QUIET).best
     return gc.calibrate(model, BEAM.plan, BEAM.measure()[list(best)], **QUIET)
@@ -61,7 +61,7 @@ def beam(options):
         )
     default = beam_model()
     fixed = default.replace(
-        discrepancy=gc.Discrepancy(sd=0.1 * default.emulator.scale, lengthscale=0.5)
+        discrepancy=gc.Discrepancy(sd=0.1 * default.emulator.scale, correlation=0, lengthscale=0.5)
     )
     settings = {"method": "modular", "replicates": 1600} | QUIET
     recipe = [
@@ -118,7 +118,7 @@ def against_the_beam(options):
 def choose_ten(fixed):
     problem = Problem(1, d=1, r=3, m=200)
     emulator = gc.fit_emulator(*problem.runs(), **QUIET)
-    stated = {"sd": 0.1 * emulator.scale, "lengthscale": 0.5} if fixed else {}
+    stated = {"sd": 0.1 * emulator.scale, "correlation": 0, "lengthscale": 0.5} if fixed else {}
     model = gc.CalibrationModel(
         emulator, discrepancy=gc.Discrepancy(**stated), noise_sd=problem.noise_sd
     )

@@ -6,38 +6,65 @@ import time
 import numpy as np
 import pandas as pd
 import torch
-from scipy import stats
+from scipy import special, stats
+from scipy.spatial.distance import cdist
 
 import gpcalib as gc
-from gpcalib.model.discrepancy import DEFAULT_LENGTHSCALE, DEFAULT_SD
-from gpcalib.model.noise import DEFAULT_NOISE_SD
+from gpcalib.model.discrepancy.drift import DEFAULTS
+from gpcalib.model.discrepancy.separable import DEFAULT_LENGTHSCALE
+from gpcalib.model.noise import DEFAULT_NOISE, PROPORTION_SD
+from scripts.studies.earlier import earlier_model
 from scripts.studies.runner import DATA_SETS, command_line, read_data, resumable, show
 from scripts.studies.varied import FLAWS, Problem
 
 # The defaults were chosen on seeds below this one.
-FRESH = 30_000
+FRESH = 40_000
+
+
+def drawn_from_the_default(model, simulate, x, theta, rng):
+    """Measurements with φ, δ and the noise all drawn, in plain NumPy. θ's prior is U(0, 1)."""
+    m, (n, d), scale = len(model.responses), x.shape, model.emulator.scale.numpy()
+
+    def at(theta):
+        return simulate(torch.tensor(x), torch.tensor(theta).expand(n, -1)).numpy()
+
+    def log_normal(median, width, *shape):
+        return median * rng.lognormal(0, width, shape)
+
+    sizes = model.local.sizes_at(torch.tensor(theta), torch.arange(m))
+    spread, level = (size[:, 0].numpy() * scale for size in (sizes.spread, sizes.level))
+    distance = cdist(*[x / log_normal(*DEFAULT_LENGTHSCALE, d)] * 2) * 5**0.5
+    smooth = (1 + distance + distance**2 / 3) * np.exp(-distance)
+    paths = rng.multivariate_normal(np.zeros(n), smooth, len(theta) + 2 * m, method="eigh")
+    slopes = [(at(theta + step) - at(theta)) / 1e-3 for step in 1e-3 * np.eye(len(theta))]
+    drift = sum(slope * path[:, None] for slope, path in zip(slopes, paths, strict=False))
+    values, vectors = np.linalg.eigh(model.local.correlation.numpy())
+    alike = (vectors * values.clip(0) ** 0.5) @ paths[-2 * m : -m]
+    amplitude, own_share, odds = (
+        log_normal(*DEFAULTS[name]) for name in ("amplitude", "own_share", "independence")
+    )
+    alone = odds * log_normal(*DEFAULTS["factor"], m) ** 2 if m > 1 else odds
+    own = (alike.T + alone**0.5 * paths[-m:].T) / (1 + alone) ** 0.5 * spread
+    amplitudes = amplitude, amplitude * own_share * ((1 + alone) / (1 + odds)) ** 0.5
+    delta = sum(
+        a / np.cbrt(1 + a**2) * part for a, part in zip(amplitudes, (drift, own), strict=True)
+    )
+    share = special.expit(rng.normal(0, PROPORTION_SD, m))
+    noise = (
+        spread
+        * log_normal(*DEFAULT_NOISE, m)
+        * np.sqrt(1 - share + share * (at(theta) / level) ** 2)
+    )
+    return at(theta) + delta + noise * rng.standard_normal((n, m))
 
 
 def one_rank(r, seed):
-    """Draw θ, the hyperparameters and the data from the default model, in plain NumPy."""
     problem = Problem(seed % 20, d=1, r=r, m={1: 1, 3: 2, 8: 3}[r])
-    emulator, x = problem.exact_emulator(), problem.plan.numpy()
-    rng, spread = np.random.default_rng([r, seed]), emulator.scale.numpy()
-    model, theta = gc.CalibrationModel(emulator), rng.random(r)
-    sd, noise = (
-        spread * m * rng.lognormal(0, s, problem.m) for m, s in (DEFAULT_SD, DEFAULT_NOISE_SD)
-    )
-    length = DEFAULT_LENGTHSCALE[0] * rng.lognormal(0, DEFAULT_LENGTHSCALE[1])
-    smooth = np.exp(-0.5 * ((x - x.T) / length) ** 2)
-    related = np.where(
-        np.eye(problem.m), 1, rng.random() * model.resolved_discrepancy().pattern.numpy()
-    )
-    covariance = np.kron(smooth, related * np.outer(sd, sd))
-    delta = rng.multivariate_normal(np.zeros(len(covariance)), covariance, method="eigh").reshape(
-        len(x), -1
-    )
-    y = problem.simulate(problem.plan, torch.tensor(theta).expand(len(x), -1)).numpy()
-    y += delta + noise * rng.standard_normal(y.shape)
+    model, x = gc.CalibrationModel(problem.exact_emulator()), problem.plan.numpy()
+    assert not model.positive.any()  # which the draws below do not allow for
+    rng = np.random.default_rng([r, seed])
+    theta = rng.random(r)
+    y = drawn_from_the_default(model, problem.simulate, x, theta, rng)
     posterior = gc.calibrate(model, x, y, ess=400, seed=seed, progress=False)
     below = (posterior.samples.numpy() < theta).mean(0)
     return [{"r": r, "parameter": i, "rank": rank} for i, rank in enumerate(below.tolist())]
@@ -59,7 +86,7 @@ def ranks(options):
     show(pd.DataFrame(rows, columns=["r", "coverage", "least", "most", "least p", "seconds"]))
 
 
-def one_wrong_model(seed):
+def one_wrong_model(seed, models=None):
     problem, flaw = Problem(seed, related=seed % 2), FLAWS[seed % len(FLAWS)]
     emulator = gc.fit_emulator(*problem.runs(), progress=False)
     size = 0.5 * float(problem.uniform())
@@ -67,10 +94,12 @@ def one_wrong_model(seed):
     y, model, rows = measure(problem.plan), gc.CalibrationModel(emulator), []
     rivals = {
         "default": (model, "bayes"),
+        "version 0.1.0": (earlier_model(emulator), "bayes"),
         "modular": (model, "modular"),
         "no discrepancy": (model.replace(discrepancy=None), "bayes"),
     }
-    for name, (stated, method) in rivals.items():
+    for name in models or rivals:
+        stated, method = rivals[name]
         posterior = gc.calibrate(stated, problem.plan, y, method=method, ess=400, progress=False)
         for truth, low, high in zip(theta.tolist(), *posterior.interval().tolist(), strict=True):
             outside = max(low - truth, truth - high, 0)
@@ -87,7 +116,7 @@ def wrong_models(options):
     """Fitted emulators, and discrepancies that are no GP draws. The prior's width is 0.95."""
     keys = [(seed,) for seed in range(FRESH, FRESH + options.problems)]
     found = resumable(one_wrong_model, keys, options, "wrong_models")
-    print(f"{len(keys)} problems, {len(found) // 3} parameters")
+    print(f"{len(keys)} problems, {len(found) // 4} parameters")
     show(found.groupby("model")[["covered", "width", "score"]].mean())
     show(found.pivot_table("covered", "model", "flaw"))
     for column in ("covered", "width"):

@@ -45,7 +45,7 @@ def one_realisation(method, seed, *factors):
     row = dict(zip(FACTORS, factors, strict=True)) | {"seed": seed} | outcome(problem, posterior)
     predictor, emulator = posterior.predictor(200), posterior.model.emulator
     for name in ("from posterior", "from true θ"):
-        mean = predictor.components(problem.grid[:, None], [0], "reality")[0].mean(0)[:, 0]
+        mean = predictor.components(problem.grid[:, None], [0], "reality").mean.mean(0)[:, 0]
         row[name] = float(
             (emulator.centre + emulator.scale * mean - problem.reality).square().mean().sqrt()
         )

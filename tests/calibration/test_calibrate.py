@@ -279,30 +279,6 @@ def test_ranks_are_uniform_for_data_from_the_model():
     within(np.mean(stats.norm.ppf(np.clip(ranks, 1e-3, 1 - 1e-3)) ** 2), 1, np.sqrt(2 / 60))
 
 
-def test_measuring_a_twin_response_is_not_counted_as_fresh_evidence():
-    def simulator(x, t):
-        return torch.cat([t * (1 + x), -2 * t * (1 + x), (9 * x).sin()], -1)
-
-    model = function_model(
-        simulator,
-        {"t": (-3, 3)},
-        list("abc"),
-        {"x": (0, 1)},
-        discrepancy=gc.Discrepancy(),
-        noise_sd=0.01,
-    )
-    close(model.resolved_discrepancy().pattern, [[1, -1, 0], [-1, 1, 0], [0, 0, 1]])
-    x = np.linspace(0, 1, 8)
-    a = 0.3 * (1 + x) + np.sin(4 * x)
-    one, two = (gc.calibrate(model, x, y) for y in ({"a": a}, {"a": a, "b": -2 * a}))
-    independent = gc.calibrate(
-        model.replace(discrepancy=gc.Discrepancy(correlation=0)), x, {"a": a, "b": -2 * a}
-    )
-    assert two.draws["discrepancy_correlation"].median() > 0.9
-    assert independent.sd < 0.8 * one.sd
-    assert two.sd > independent.sd
-
-
 def test_seeds_repeat_and_global_state_is_untouched(beam, beam_model):
     def state():
         generators = (

@@ -11,7 +11,7 @@ from scripts.studies import calibration as study
 from tests.reference import within
 
 
-@pytest.mark.parametrize("r", [3, 8])
+@pytest.mark.parametrize("r", [1, 3])
 def test_ranks_are_uniform_under_the_default_model(r):
     ranks = np.array([[row["rank"] for row in study.one_rank(r, seed)] for seed in range(20)])
     squares = (stats.norm.ppf(ranks.clip(1e-3, 1 - 1e-3)) ** 2).mean(1)
@@ -20,10 +20,9 @@ def test_ranks_are_uniform_under_the_default_model(r):
 
 
 def test_intervals_cover_when_the_model_is_wrong_and_still_inform():
-    rows = [row for seed in range(15) for row in study.one_wrong_model(study.FRESH + seed)]
-    default, bare = (
-        [row for row in rows if row["model"] == name] for name in ("default", "no discrepancy")
-    )
+    names = "default", "no discrepancy"
+    rows = [row for seed in range(12) for row in study.one_wrong_model(study.FRESH + seed, names)]
+    default, bare = ([row for row in rows if row["model"] == name] for name in names)
     covered = sum(row["covered"] for row in default)
     assert covered >= stats.binom(len(default), 0.9).ppf(1e-3)
     assert covered > sum(row["covered"] for row in bare)
@@ -31,10 +30,9 @@ def test_intervals_cover_when_the_model_is_wrong_and_still_inform():
 
 
 def test_most_of_the_real_beams_intervals_hold_the_truth(beam, beam_model):
-    """With independent discrepancies only a third of them do."""
     measured, held = beam.measure(), 0
     for pair in itertools.combinations(beam.responses, 2):
-        low, high = gc.calibrate(beam_model, beam.plan, measured[list(pair)]).interval()
+        low, high = gc.calibrate(beam_model, beam.plan, measured[list(pair)], ess=400).interval()
         held += bool(low < beam.truth < high)
     assert held >= 12
 

@@ -58,7 +58,7 @@ AWKWARD = {
 
 @pytest.mark.parametrize("name", AWKWARD)
 def test_awkward_but_real_responses_are_accepted_whole(name):
-    close(fit(RUNS.assign(a=AWKWARD[name]), ["a"]).centre, [AWKWARD[name].mean()])
+    close(fit(RUNS.assign(a=AWKWARD[name]), ["a"]).scale, [AWKWARD[name].std(ddof=1)])
 
 
 def crossed(runs=200, settings=50):

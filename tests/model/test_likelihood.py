@@ -17,7 +17,7 @@ SD, NOISE = np.array([0.1, 0.3, 0.05]), np.array([0.02, 0.05, 0.01])
 def emulator():
     z = stats.qmc.LatinHypercube(2, seed=0).random(12)
     y = np.c_[np.sin(4 * z.prod(1)), z.sum(1) ** 2, np.cos(3 * z[:, 0]) + z[:, 1]]
-    return gc.fit_emulator(z[:, :1], z[:, 1:], y, groups=[["y0", "y2"]], nugget=1e-3)
+    return gc.fit_emulator(z[:, :1], z[:, 1:], y, groups=[["y0", "y2"]], nugget=1e-3, log=[])
 
 
 def dense(emulator, x, theta, sigma, lengthscale, noise, offset=0.0):
@@ -62,7 +62,8 @@ def test_against_a_dense_gaussian_of_every_measurement(emulator, stated, correla
     if ragged:
         y[[0, 3, 4], [0, 1, 1]] = np.nan
         known[[1, 2, 3], 2] = 0.03, 0.2, 0.1
-    model = gc.CalibrationModel(emulator, discrepancy=gc.Discrepancy(**stated))
+    discrepancy = gc.Discrepancy(sd=SD, lengthscale=1.0, **stated)
+    model = gc.CalibrationModel(emulator, discrepancy=discrepancy, noise_sd=NOISE)
     program, seen = gc.calibration_program(model, x, y, noise_sd=known), np.isfinite(y.ravel())
     found, expected = [], []
     for theta, size, length in ((0.2, 1, 0.3), (0.7, 3, 0.8), (0.5, 0.5, 0.5)):
@@ -100,7 +101,7 @@ def test_an_uncertain_correlation_gives_its_drawn_matrix(emulator, belief):
         emulator, discrepancy=gc.Discrepancy(sd=emulator.scale, correlation=belief)
     )
     program, values = gc.calibration_program(model, [0.5], [[1, np.nan, 1]]), model.draw(2000, 0)
-    drawn = model.separable.sigma(values, program.likelihood.grid)[:, 0, 1]
+    drawn = model.delta.sigma(values, program.likelihood.grid)[:, 0, 1]
     expected = stats.uniform(0, 0.9) if isinstance(belief, Uniform) else stats.beta(2.5, 2.5, -1, 2)
     assert stats.kstest(drawn, expected.cdf).pvalue > 1e-3
 

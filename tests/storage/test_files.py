@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import gpytorch
@@ -10,6 +11,7 @@ import torch
 
 import gpcalib as gc
 from gpcalib.storage import files
+from scripts.studies.earlier import earlier_model
 from tests.reference import Linear, close, within
 
 STORED = Path(__file__).parent / "version_1"
@@ -84,6 +86,22 @@ def test_posteriors_of_version_1_predict_as_they_did_also_when_saved_again(name,
             within(torch.cat([found.mean, found.sd]), expected, 1e-6 * np.array(expected[1]))
 
 
+def test_the_changelog_restores_the_default_model_of_version_1(beam):
+    saved = gc.load(STORED / "default.gpc")
+    step = re.search(
+        r"```python\n(.*?)```", (Path(__file__).parents[2] / "CHANGELOG.md").read_text(), re.S
+    )
+    exec(step[1], made := {"gc": gc, "emulator": saved.emulator})
+    x, y = beam.plan, beam.measure()[["strain", "plastic_strain", "angle"]]
+    expected = json.loads((STORED / "default.json").read_text())
+    for model in (saved, made["model"], earlier_model(saved.emulator)):
+        close(
+            gc.calibration_program(model, x, y).log_likelihood(model.draw(4, 0)).diff(),
+            expected,
+            1e-5,
+        )
+
+
 class Gain(gc.Term):
     def priors(self):
         return {"gain": dist.Normal(0.0, 0.02)}
@@ -96,14 +114,30 @@ def falling(x, theta):
     return theta[0] * x[0] ** 2 / 2, theta[0] * x[0]
 
 
-def test_files_of_version_2_open_whole():
+def dragged(x, theta):
+    return falling(x, theta / (1 + 0.05 * x))
+
+
+def late(x):
+    return x["time"] / 2
+
+
+VERSION_2 = {
+    "posterior": {"source": falling, "terms": [Gain()]},
+    "knowledge": {"source": falling, "rivals": [dragged], "scale": late},
+    "decades": {},
+}
+
+
+@pytest.mark.parametrize("name", VERSION_2)
+def test_files_of_version_2_open_whole(name):
     folder = STORED.with_name("version_2")
-    expected = json.loads((folder / "expected.json").read_text())
-    posterior = gc.load(folder / "posterior.gpc", source=falling, terms=[Gain()])
+    expected = json.loads((folder / "expected.json").read_text())[name]
+    posterior = gc.load(folder / f"{name}.gpc", **VERSION_2[name])
     found = posterior.predict([1.5], quantity="measurement")
     close(torch.cat([found.mean, found.sd]), expected["prediction"], 1e-6)
     assert vars(posterior.record) == expected["record"]
-    close(posterior.model.to_frame().to_numpy(), expected["beliefs"], 1e-6)
+    np.testing.assert_allclose(posterior.model.to_frame(), expected["beliefs"], 1e-6)
 
 
 def test_damaged_foreign_and_newer_files(beam_emulator, tmp_path, monkeypatch):

@@ -37,6 +37,7 @@ class Recipe(NamedTuple):
     nugget: float | None
     stochastic: bool
     plain: bool
+    log: tuple[str, ...] = ()  # as stated
 
     def family(self, runs: Training) -> Family:
         inputs, parameters = runs.x.shape[-1], runs.theta.shape[-1]

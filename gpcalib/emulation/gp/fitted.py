@@ -10,6 +10,7 @@ from gpytorch.models import GP
 from torch import Tensor
 
 from gpcalib.data.columns import Outputs, Space
+from gpcalib.data.names import listing
 from gpcalib.emulation.base import Emulator, Moments
 from gpcalib.emulation.gaussian_model import GaussianModel
 from gpcalib.emulation.gp.estimation import Group, Recipe, Training, condition, estimate
@@ -22,7 +23,7 @@ __all__ = ["FittedEmulator", "Labels"]
 
 
 class Labels(NamedTuple):
-    """The names and units of a fitted emulator: the first arguments of `Emulator`."""
+    """The names of the runs' columns, and the scales on which they are fitted."""
 
     input_space: Space
     parameter_space: Space
@@ -60,14 +61,24 @@ class FittedEmulator(Emulator, GP):
     def __init__(
         self, labels: Labels, runs: Training, recipe: Recipe, fits: Sequence[Group]
     ) -> None:
-        super().__init__(*labels, [])
+        self.fitted_outputs = outputs = labels.outputs
+        if outputs.log:
+            linear = Outputs.spanning(outputs.names, outputs.from_unit(runs.y))
+            linear = linear.from_zero(outputs.log)
+            # The others keep exactly the scale on which they were fitted.
+            centre = linear.centre.where(outputs.is_log, outputs.centre)
+            outputs = Outputs(
+                outputs.names, centre, linear.scale.where(outputs.is_log, outputs.scale)
+            )
+        super().__init__(labels.input_space, labels.parameter_space, outputs, [])
+        self.log_responses, self.stated_log = labels.outputs.log, recipe.log
         self.runs, self.recipe = runs, recipe
         self._adopt(list(fits))
         self.register_load_state_dict_post_hook(FittedEmulator._finish_loading)
 
     @property
     def labels(self) -> Labels:
-        return Labels(self.input_space, self.parameter_space, self.outputs)
+        return Labels(self.input_space, self.parameter_space, self.fitted_outputs)
 
     def _adopt(self, fits: list[Group]) -> None:
         """`fits` holds the factorisations that the kernels imply, and is never changed in place."""
@@ -87,7 +98,15 @@ class FittedEmulator(Emulator, GP):
 
     def mean(self, x: Tensor, theta: Tensor, responses: Sequence[int]) -> Tensor:
         fits, position, _ = self._needed(responses)
-        return torch.cat([fit.process.mean(x, theta).mT for fit in fits], -2)[..., position, :]
+        fitted = torch.cat([fit.process.mean(x, theta).mT for fit in fits], -2)
+        return self._linear(fitted[..., position, :], responses)[0]
+
+    def _linear(self, fitted: Tensor, responses: Sequence[int]) -> tuple[Tensor, Tensor | None]:
+        """A mean `... x k x n` off any log scales, and what that multiplies small errors by."""
+        if not self.log_responses or not (own := self.fitted_outputs.select(responses)).log:
+            return fitted, None
+        values, linear = own.from_unit(fitted.mT), self.outputs.select(responses)
+        return linear.to_unit(values).mT, (own.stretch(values) / linear.scale).mT
 
     def moments(
         self, x: Tensor, theta: Tensor, responses: Sequence[int], *, nugget: bool = True
@@ -106,13 +125,15 @@ class FittedEmulator(Emulator, GP):
             spatials.append(spatial)
             before = after
         batch = max((row.shape[:-2] for row in rows), key=len)  # sampled groups have one
+        mean, stretch = self._linear(torch.cat(means, -2)[..., position, :], responses)
         return Moments(
-            torch.cat(means, -2)[..., position, :],
+            mean,
             torch.cat([row.expand(*batch, -1, -1) for row in rows], -2)[..., position, :][
                 ..., position
             ],
             torch.stack(spatials, -3),
             torch.tensor(group, device=x.device) if len(fits) > 1 else None,
+            stretch=stretch,
         )
 
     def cost(self, settings: int, responses: Sequence[int]) -> int:
@@ -124,6 +145,11 @@ class FittedEmulator(Emulator, GP):
 
         fits = self._needed(responses)[0]
         return max(map(held, fits)) + len(fits) * settings**2
+
+    def mean_cost(self, settings: int, responses: Sequence[int]) -> int:
+        runs = sum(len(fit.process.runs.theta) for fit in self._needed(responses)[0])
+        shared = isinstance(self.recipe.kernel, str)  # by all the settings
+        return runs * (1 if shared else settings) + settings * len(responses)
 
     def work(self, settings: int, responses: Sequence[int]) -> float:
         def each(fit: Group) -> float:
@@ -137,14 +163,16 @@ class FittedEmulator(Emulator, GP):
         variance = torch.zeros_like(self.scale)
         for fit in self.fits:
             variance[fit.responses] = fit.process.nugget * fit.sigma.diagonal()
-        return variance * self.scale.square()
+        typical = self.fitted_outputs.from_unit(torch.zeros_like(variance))
+        return variance * self.fitted_outputs.stretch(typical).square()
 
     def summary(self) -> pd.DataFrame:
-        """Each response's group, nugget sd, and length scales as fractions of each range."""
+        """Each response's group, nugget sd and scale, and length scales as shares of each range."""
         table = pd.DataFrame(index=pd.Index(self.responses, name="response"))
         owner = {j: number for number, group in enumerate(self.groups) for j in group}
         table["group"] = [owner[j] for j in range(self.num_outputs)]
         table["nugget_sd"] = self.noise_variance().sqrt().tolist()
+        table["log"] = self.fitted_outputs.is_log.tolist()
         if isinstance(self.recipe.kernel, str):
             scales = torch.stack([self.fits[g].process.raw[:-1].exp() for g in table["group"]])
             names = self.input_space.names + self.parameter_space.names
@@ -160,14 +188,15 @@ class FittedEmulator(Emulator, GP):
             cells = row[row >= 0, None], row.new_tensor(fit.responses)
             errors[cells] = error[row >= 0]
             variance[cells] = unscaled[row >= 0, None] * fit.sigma.diagonal()
-        simulated = self.outputs.from_unit(self.runs.y)
-        return CrossValidation(
-            self.responses, simulated, errors * self.scale, variance.sqrt() * self.scale, self.scale
-        )
+        outputs = self.fitted_outputs
+        simulated, predicted = map(outputs.from_unit, (self.runs.y, self.runs.y - errors))
+        errors = torch.where(outputs.is_log, simulated - predicted, errors * outputs.scale)
+        sd = variance.sqrt() * outputs.stretch(predicted)
+        return CrossValidation(self.responses, simulated, errors, sd, self.scale)
 
     def subset_output(self, idcs: Sequence[int]) -> "FittedEmulator":
         kept = self._positions(idcs)
-        labels = self.labels._replace(outputs=self.outputs.select(kept))
+        labels = self.labels._replace(outputs=self.fitted_outputs.select(kept))
         runs, fits = self.runs._replace(y=self.runs.y[:, kept]), []
         for fit in self._needed(kept)[0]:
             inside = [i for i, j in enumerate(fit.responses) if j in kept]
@@ -188,9 +217,12 @@ class FittedEmulator(Emulator, GP):
         With `noise`, batches or gradients, the result is a plain BoTorch model.
         """
         general = super().condition_on_observations(X, Y, noise)
+        fitted = self.fitted_outputs.to_unit(Y.detach().to(self.scale))
         if noise is not None or general.batch_shape or X.requires_grad:
             return general
-        added = *self.split(X.to(self.scale)), self.outputs.to_unit(Y.detach().to(self.scale))
+        if not fitted.isfinite().all():
+            raise ValueError(f"Y must be positive in {listing(self.log_responses)}, on a log scale")
+        added = *self.split(X.to(self.scale)), fitted
         runs = Training(*map(torch.cat, zip(self.runs, added, strict=True)))
         fits = [
             fit._replace(process=condition(runs, self.recipe, fit.responses, fit.process.raw))
@@ -211,7 +243,9 @@ class FittedEmulator(Emulator, GP):
         return super().train(mode)
 
     def _units(self) -> Tensor:
-        return torch.cat([self.input_space.width, self.parameter_space.width, self.scale])
+        return torch.cat(
+            [self.input_space.width, self.parameter_space.width, self.fitted_outputs.scale]
+        )
 
     def _factor_again(self, units: Tensor) -> None:
         """From the kernels, which were fitted to columns with these widths and spreads."""
@@ -238,6 +272,7 @@ class FittedEmulator(Emulator, GP):
         owners = [number for number, group in enumerate(self.groups) for _ in group]
         destination[f"{prefix}groups"] = torch.tensor([members, owners])
         destination[f"{prefix}units"] = self._units()
+        destination[f"{prefix}log"] = torch.cat([part.is_log for part in self.labels])
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         """As in BoTorch, the state is the hyperparameters, and the emulator keeps its own runs.
@@ -246,9 +281,11 @@ class FittedEmulator(Emulator, GP):
         """
         own: dict[str, Tensor] = {}
         self._save_to_state_dict(own, prefix)
-        (members, owners), units = (state.get(name, value) for name, value in own.items())
+        (members, owners), units, log = (state.get(name, value) for name, value in own.items())
         if (len(members), len(units)) != (self.num_outputs, len(self._units())):
             raise RuntimeError("the state is of an emulator with other columns")
+        if not log.cpu().equal(own[f"{prefix}log"].cpu()):
+            raise RuntimeError("the state has other columns on a log scale; fit both with one log=")
         groups = [members[owners == number].tolist() for number in owners.unique()]
         identity = torch.eye(self.num_outputs).to(self.scale)
         blank = (self.fits[0]._replace(responses=g, sigma=identity[g][:, g]) for g in groups)
@@ -266,6 +303,7 @@ class FittedEmulator(Emulator, GP):
     def _move(self, device: torch.device) -> None:
         units = self._units().to(device)
         super()._move(device)
+        self.fitted_outputs = self.fitted_outputs.to(device)
         self.runs = Training(*(part.to(device) for part in self.runs))
         self.kernels = snapshot(self.kernels).to(device)
         self._factor_again(units)

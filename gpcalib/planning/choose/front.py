@@ -10,6 +10,7 @@ from gpcalib import plots
 from gpcalib.data.display import Tabular
 from gpcalib.data.names import Names, check_count
 from gpcalib.data.tables import PerName, TableLike
+from gpcalib.model.known_noise import NoiseCovariance
 from gpcalib.numerics.parallel import progress_bar
 from gpcalib.planning.acquisitions import ResponseSubsetAcquisition
 from gpcalib.planning.candidates import MAX_SIZE, Candidates
@@ -73,6 +74,7 @@ def cost_front(
     excluded: Names = (),
     criterion: CriterionLike = "trace",
     parameters: Names | None = None,
+    noise_covariance: NoiseCovariance = None,
     replicates: int = 200,
     seed: int | None = 0,
     progress: bool | None = None,
@@ -88,6 +90,7 @@ def cost_front(
         x,
         criterion=criterion,
         parameters=parameters,
+        noise_covariance=noise_covariance,
         replicates=replicates,
         seed=seed,
         executor=executor,

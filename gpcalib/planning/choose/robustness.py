@@ -15,7 +15,8 @@ from gpcalib.data.display import Tabular
 from gpcalib.data.names import Names
 from gpcalib.data.tables import PerName, TableLike
 from gpcalib.model.calibration_model import CalibrationModel
-from gpcalib.model.discrepancy import Discrepancy
+from gpcalib.model.discrepancy.beliefs import Discrepancy
+from gpcalib.model.known_noise import NoiseCovariance
 from gpcalib.numerics.parallel import progress_bar
 from gpcalib.numerics.random import resolve_seed
 from gpcalib.planning.acquisitions import ResponseSubsetAcquisition
@@ -82,6 +83,7 @@ def ranking_robustness(
     excluded: Names = (),
     criterion: CriterionLike = "trace",
     parameters: Names | None = None,
+    noise_covariance: NoiseCovariance = None,
     replicates: int = 200,
     shortlist: int = 4,
     seed: int | None = 0,
@@ -112,13 +114,14 @@ def ranking_robustness(
             "sd": (share * model.emulator.scale).tolist(),
             "lengthscale": length,
         }
-        discrepancy = dataclasses.replace(model.resolved_discrepancy() or Discrepancy(), **stated)
+        discrepancy = dataclasses.replace(model.discrepancy or Discrepancy(), **stated)
         acquisitions.append(
             ResponseSubsetAcquisition(
                 model.replace(discrepancy=discrepancy),
                 x,
                 criterion=criterion,
                 parameters=parameters,
+                noise_covariance=noise_covariance,
                 replicates=replicates,
                 seed=seed,
                 executor=executor,

@@ -7,6 +7,7 @@ from tqdm.auto import tqdm
 
 from gpcalib.data.names import Names, check_choice
 from gpcalib.data.tables import PerName, TableLike
+from gpcalib.model.known_noise import NoiseCovariance
 from gpcalib.numerics.parallel import progress_bar
 from gpcalib.planning.acquisitions import ResponseSubsetAcquisition
 from gpcalib.planning.candidates import Candidates
@@ -38,6 +39,7 @@ def select_responses(
     criterion: CriterionLike = "trace",
     parameters: Names | None = None,
     method: str = "bayes",
+    noise_covariance: NoiseCovariance = None,
     replicates: int | None = None,
     shortlist: int = 10,
     seed: int | None = 0,
@@ -55,6 +57,7 @@ def select_responses(
             posterior covariance divided by the prior's sds; or a `PredictionVariance`.
         parameters: limit the criterion to these. The others stay uncertain.
         method: `"bayes"` or `"modular"`, as in `preposterior`.
+        noise_covariance: as in `calibrate`, for a table with `x`'s rows and all the responses.
         replicates: for every shortlisted subset. By default they grow to at most 1600, while
             that is cheap and some rival could still be the best. Clear losers stop early.
         shortlist: how many subsets pass the screen.
@@ -67,6 +70,7 @@ def select_responses(
         criterion=criterion,
         parameters=parameters,
         method=method,
+        noise_covariance=noise_covariance,
         replicates=replicates,
         seed=seed,
         executor=executor,

@@ -7,9 +7,9 @@ population then has only the shared coordinates to explore, however many the res
 import torch
 from torch import Tensor
 
-from gpcalib.kernels.kronecker import take
 from gpcalib.model import cost
 from gpcalib.model.measurements import Measurements
+from gpcalib.model.term import Grid
 from gpcalib.numerics.batching import in_chunks
 from gpcalib.numerics.gaussian import Gaussian
 from gpcalib.numerics.random import Stream
@@ -31,28 +31,27 @@ def block_moves(batch: Replicates, stream: Stream) -> Gibbs | None:
     if not proposal.even or owners.shape[-1] < 2 or owners.sum() < _FEWEST_SDS:
         return None
 
-    def block_scores(data: Measurements, emulated: Gaussian, z: Tensor) -> Tensor:
+    def block_scores(data: Measurements, grid: Grid, emulated: Gaussian, z: Tensor) -> Tensor:
         values = proposal.unknowns.decode(z)[0]
-        covariance = emulated.covariance + likelihood.errors(values, None, layout)
-        scores = Gaussian(emulated.mean, covariance).log_prob(layout.arrange(data.means))
-        slope, level = likelihood.scatter_terms(values)
-        scatter = take(data.squares, likelihood.grid.responses) * slope + level
-        return scores + layout.by_block(scatter).sum(-1)
+        covariance = emulated.covariance + likelihood.errors(values, grid, layout)
+        mean = layout.read(likelihood.mean(values, grid))
+        return likelihood.score(data, values, grid, Gaussian(mean, covariance))
 
     def moved(
         rows: Tensor, z: Tensor, power: Tensor, step: Tensor, shift: Tensor, threshold: Tensor
     ) -> tuple[Tensor, Tensor]:
         data, theta = batch.data.rows((rows, None)), proposal.unknowns.decode(z)[0]["theta"]
-        emulated = layout.emulated(likelihood.emulate(theta))
-        scores = block_scores(data, emulated, z)
+        grid = likelihood.emulate(theta)
+        emulated = layout.emulated(grid.moments)
+        scores = block_scores(data, grid, emulated, z)
         for i in range(_STEPS):
             # Crank–Nicolson keeps the standard normal prior, so only the likelihood decides.
             trial = (1 - step[:, :, i].square()).sqrt() * z + step[:, :, i] * shift[:, :, i]
-            rival = block_scores(data, emulated, trial)
+            rival = block_scores(data, grid, emulated, trial)
             accept = threshold[:, :, i] < power[:, None, None] * (rival - scores)
             z = torch.where(accept.double() @ owners.mT > 0, trial, z)
             scores = torch.where(accept, rival, scores)
-        return z, likelihood.model.constrained(scores.sum(-1) - layout.padding_log_prob, theta)
+        return z, likelihood.model.constrained(scores.sum(-1), theta)
 
     def refresh(z: Tensor, problems: Tensor, power: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         shape, (coordinates, blocks) = (*z.shape[:2], _STEPS), owners.shape

@@ -5,10 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpcalib.emulation.base import Moments
-from gpcalib.kernels.kronecker import take
 from gpcalib.model import cost
 from gpcalib.model.priors import Values
+from gpcalib.model.term import Grid
 from gpcalib.numerics.batching import chunk_size, chunks
 from gpcalib.numerics.gaussian import Gaussian
 from gpcalib.planning.forecast.nodes import NodeSource
@@ -47,9 +46,8 @@ class NodeSums:
         self.quadratic, y = QuadraticFeatures(batch.envelope), layout.arrange(batch.data.means)
         self.white, features = batch.envelope.scores(y).flatten(1), self.quadratic.features(y)
         self.magnitude = max(1.0, float(self.white.square().mean()))  # large if past data misfit
-        if likelihood.repeat_dof.any():
-            squares = layout.by_block(take(batch.data.squares, likelihood.grid.responses))
-            features = torch.cat([squares, features], -1)
+        if likelihood.has_repeats:
+            features = torch.cat([layout.arrange(batch.data.squares), features], -1)
         self.features = features.reshape(len(y), self.source.blocks, -1)
         r = batch.truth.shape[-1]
         targets = batch.targets.flat.response.numel() if batch.targets else 0
@@ -75,11 +73,11 @@ class NodeSums:
 
     def _nodes(self, values: Values, log_weight: Tensor) -> _Nodes:
         likelihood = self.batch.likelihood
-        moments = likelihood.emulate(values["theta"])
-        gaussian = likelihood.gaussian(values, moments)
+        grid = likelihood.emulate(values["theta"])
+        gaussian = likelihood.gaussian(values, grid)
         coefficients, size = self.quadratic.coefficients(gaussian)
-        if likelihood.repeat_dof.any():
-            slope, level = map(likelihood.layout.by_block, likelihood.scatter_terms(values))
+        if likelihood.has_repeats:
+            slope, level = map(likelihood.layout.arrange, likelihood.scatter_terms(values, grid))
             coefficients[..., -1] += level.sum(-1)
             coefficients = torch.cat([slope.expand(*coefficients.shape[:-1], -1), coefficients], -1)
         level = likelihood.model.constrained(coefficients[..., -1], values["theta"].unsqueeze(-2))
@@ -90,19 +88,17 @@ class NodeSums:
             coefficients.transpose(0, 2).flatten(1, 2),
             self.magnitude * float(size.nan_to_num(0).max()) * torch.finfo(size.dtype).eps,
             self.batch.experiment.scaled(values["theta"][:, 0]),
-            self._predict(values, moments, gaussian),
+            self._predict(values, grid, gaussian),
         )
 
-    def _predict(
-        self, values: Values, moments: Moments, data: Gaussian
-    ) -> _LinearPrediction | None:
+    def _predict(self, values: Values, grid: Grid, data: Gaussian) -> _LinearPrediction | None:
         if (targets := self.batch.targets) is None:
             return None
         cross, envelope = (
-            targets.cross(values, moments, targets.likelihood.layout),
+            targets.cross(values, grid, targets.likelihood.layout),
             self.batch.envelope,
         )
-        central = data.condition(envelope.mean, targets.prior(values, moments), cross)
+        central = data.condition(envelope.mean, targets.prior(values, grid), cross)
         level = central.mean[..., 0]
         slope = (self.quadratic.root.mT @ data.solve(cross)).flatten(-3, -2)
         parts = (

@@ -6,6 +6,7 @@ import torch
 
 from gpcalib.data.names import Names
 from gpcalib.data.tables import TableLike
+from gpcalib.model.known_noise import NoiseCovariance
 from gpcalib.numerics.parallel import progress_bar
 from gpcalib.numerics.random import resolve_seed
 from gpcalib.planning.criteria import Criterion
@@ -28,6 +29,7 @@ def preposterior(
     method: str = "bayes",
     replicates: int | None = None,
     theta: TableLike = None,
+    noise_covariance: NoiseCovariance = None,
     seed: int | None = 0,
     progress: bool | None = None,
     executor: Executor | None = None,
@@ -42,9 +44,10 @@ def preposterior(
             hyperparameters only generate the data.
         replicates: by default, from 400 up to 6400 until each sd's Monte Carlo error is under 2%.
         theta: generate the data at this θ, or at these rows in turn, as in Fig. 8.
+        noise_covariance: as in `calibrate`, for a table with `x`'s rows and these responses.
         executor: runs the batches of replicates; by default this process's threads do.
     """
-    experiment = Experiment(model, x)
+    experiment = Experiment(model, x, noise_covariance, responses)
     subset = experiment.locate_responses(responses)
     fixed = (
         None

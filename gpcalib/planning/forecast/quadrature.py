@@ -25,11 +25,14 @@ def solve_by_quadrature(batch: Replicates, seed: int) -> Solved:
         likelihood.model,
         batch.proposal.unknowns.priors["theta"],
     )
-    errors, y = likelihood.errors(batch.estimates, None, layout), layout.arrange(batch.data.means)
+    errors, y = (
+        likelihood.errors(batch.estimates, likelihood.grid, layout),
+        layout.arrange(batch.data.means),
+    )
     size = max(1, cost.chunk(likelihood) // _ORDER)
 
     def emulate(theta: Tensor) -> tuple[Tensor, Tensor]:
-        each = layout.emulated(likelihood.emulate(theta))
+        each = layout.emulated(likelihood.emulate(theta).moments)
         return each.mean, each.covariance.expand(*each.mean.shape, -1)
 
     def log_likelihood(theta: Tensor, panel: Tensor, replicate: Tensor) -> Tensor:

@@ -84,41 +84,51 @@ def simulate(
     model, design, layout = experiment.model, likelihood.design, likelihood.layout
     count, old, n = len(truth["theta"]), experiment.past_entries, len(experiment.settings)
     scores = [Stream(substream(seed, 0), model.device).normal(count, old)]
-    squares = design.x.new_zeros(count, len(model.responses))
-    noise = model.noise.variance(truth, likelihood.grid)
+    squares = [scores[0] * 0]
     for j in design.response[old::n].tolist():
-        normal = Stream(substream(seed, 1, j), model.device).normal(
-            count, int(experiment.count.sum())
-        )
-        squares[:, j] = normal[:, n:].square().sum(-1) * noise[..., likelihood.responses.index(j)]
+        stream = Stream(substream(seed, 1, j), model.device)
+        normal = stream.normal(count, int(experiment.count.sum()))
         scores.append(normal[:, :n].clone())
+        repeated = torch.repeat_interleave(experiment.count - 1)
+        squares.append(normal.new_zeros(count, n).index_add(-1, repeated, normal[:, n:].square()))
     within = design.x.new_zeros(*layout.entries.shape, layout.entries.shape[-1])
 
-    def draw(white: Tensor, values: Values) -> tuple[Tensor, Tensor]:
-        gaussian = likelihood.gaussian(values)
+    past, is_old = experiment.past, layout.masked(layout.entries < old)
+    seen = torch.zeros_like(design.known)
+    seen[:old] = 0 if past is None else past.means
+
+    def draw(
+        white: Tensor, of_noise: Tensor, squares: Tensor, values: Values
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        grid = likelihood.emulate(values["theta"])
+        gaussian, y, errors = likelihood.gaussian(values, grid), layout.arrange(seen), None
         within.add_(gaussian.covariance.expand(*white.shape, -1).sum(0) / count)
-        if experiment.past is None:
-            return gaussian.sample(white), gaussian.mean
-        return _agreeing_with(experiment.past, likelihood, gaussian, white), gaussian.mean
+        if likelihood.has_log_errors:
+            errors = likelihood.log_errors(values, grid, gaussian)
+            gaussian, y, _ = errors.stand_in(y, is_old)
+        y = gaussian.sample(white) if past is None else _agreeing_with(y, is_old, gaussian, white)
+        y = layout.restore(y if errors is None else errors.with_noise(y, layout.arrange(of_noise)))
+        squares = squares * likelihood.noise(values, grid) * design.repeats
+        if past is not None:
+            y[:, :old], squares[:, :old] = past.means, past.squares
+        return y, squares, gaussian.mean
 
     white = torch.cat(scores, -1)[:, layout.entries]
-    y, mean = in_chunks(draw, cost.chunk(likelihood), white, truth)
+    further = Stream(substream(seed, 2), model.device).normal(
+        count, len(seen) * likelihood.has_log_errors
+    )
+    random = white, further, torch.cat(squares, -1)
+    y, scatter, mean = in_chunks(draw, cost.chunk(likelihood), *random, truth)
     if not y.isfinite().all():
         raise ValueError("the simulator or a term is undefined for part of the prior; narrow it")
-    squares = squares if experiment.past is None else squares + experiment.past.squares
     envelope = Gaussian(mean.mean(0), within + covariance_of(mean.transpose(0, 1)).nan_to_num())
-    return Measurements(design, layout.restore(y), squares), envelope
+    return Measurements(design, y, scatter), envelope
 
 
-def _agreeing_with(
-    past: Measurements, likelihood: Likelihood, joint: Gaussian, scores: Tensor
-) -> Tensor:
+def _agreeing_with(seen: Tensor, old: Tensor, joint: Gaussian, scores: Tensor) -> Tensor:
     """Matheron's rule: conditioning a Gaussian centred on a joint draw gives a conditional draw."""
-    layout, new = likelihood.layout, len(likelihood.local) - len(past.means)
-    old = layout.masked(layout.entries < len(past.means))
-    seen = layout.arrange(torch.nn.functional.pad(past.means, (0, new)))
     # The blocks are independent, so each is conditioned on its own.
     drawn = Gaussian(joint.sample(scores).unsqueeze(-2), joint.covariance.unsqueeze(-3))
     cross = drawn.covariance * old[:, None, :, None]
-    found = drawn.masked(old[:, None]).condition((seen * old)[:, None], drawn, cross)
-    return torch.where(old, seen, found.mean.squeeze(-2))
+    found = drawn.masked(old[:, None]).condition((seen * old).unsqueeze(-2), drawn, cross)
+    return found.mean.squeeze(-2)

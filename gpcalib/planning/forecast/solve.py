@@ -4,7 +4,9 @@ from collections.abc import Callable
 
 import torch
 
-from gpcalib.calibration.modular import Module2
+from gpcalib.calibration.modular import Module2, classical
+from gpcalib.model.calibration_model import CalibrationModel
+from gpcalib.model.conditional import Targets
 from gpcalib.model.design import check_side
 from gpcalib.model.likelihood import Likelihood
 from gpcalib.model.priors import Unknowns, Values
@@ -35,14 +37,21 @@ def simulate_and_solve(
 ) -> Outcomes:
     """Simulate measuring `subset` at each row of `truth`, and calibrate on each data set."""
     model, design, modular = experiment.model, experiment.design(subset), method == "modular"
-    targets = criterion.targets(design, coupled=modular)
-    likelihood = targets.likelihood if targets else Likelihood(model, design, coupled=modular)
+
+    def likelihood_under(own: CalibrationModel) -> tuple[Likelihood, Targets | None]:
+        targets = criterion.targets(design, own, coupled=modular)
+        return targets.likelihood if targets else Likelihood(own, design, coupled=modular), targets
+
+    likelihood, targets = likelihood_under(model)
     check_side(likelihood.layout.entries.shape[-1])
     data, envelope = simulate(experiment, likelihood, truth, substream(seed, 0))
 
     unknowns, estimates = model.unknowns(likelihood.responses, design.noisy), {}
     solvers: list[Solver] = [solve_on_shared_nodes, solve_by_tempering]
+    if likelihood.has_log_errors:  # shared nodes need a density that is Gaussian in the data
+        solvers = [solve_by_tempering]
     if modular:
+        likelihood, targets = likelihood_under(classical(model))
         module2 = Module2(likelihood)
         unknowns = Unknowns({"theta": model.priors["theta"]})
         estimates = module2.values(module2.fit(data))

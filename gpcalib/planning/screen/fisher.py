@@ -5,11 +5,12 @@ import itertools
 import torch
 from torch import Tensor
 
-from gpcalib.calibration.modular import Module2
+from gpcalib.calibration.modular import Module2, classical
 from gpcalib.data.names import Names, check_choice, check_count
 from gpcalib.data.tables import TableLike
 from gpcalib.model import cost
 from gpcalib.model.design import Layout, check_side
+from gpcalib.model.known_noise import NoiseCovariance
 from gpcalib.model.likelihood import Likelihood
 from gpcalib.model.measurements import Measurements
 from gpcalib.model.priors import Values
@@ -34,6 +35,7 @@ def fisher_information(
     kind: str = "expected",
     nodes: int = 512,
     theta: TableLike = None,
+    noise_covariance: NoiseCovariance = None,
     seed: int | None = 0,
 ) -> Tensor:
     """The information about θ in measuring `responses` at `x`, averaged over the prior: `r x r`.
@@ -45,9 +47,10 @@ def fisher_information(
             log likelihood at noise-free data, with hyperparameters from Module 2.
         nodes: how many quasi-random draws to average over.
         theta: average over these rows of θ instead.
+        noise_covariance: as in `preposterior`.
     """
     check_choice(kind, ("expected", "observed"), "kind")
-    experiment = Experiment(model, x)
+    experiment = Experiment(model, x, noise_covariance, responses)
     subset = experiment.locate_responses(responses)
     require_slopes(experiment)
     if kind == "observed" and experiment.past is not None:
@@ -62,7 +65,8 @@ def fisher_information(
     # An unknown in a term's mean is shared by the responses, and so ties them together.
     shared = any(term.provides("mean") for term in experiment.model.terms)
     coupled = shared or kind == "observed" or experiment.past is not None
-    likelihood = Likelihood(experiment.model, experiment.design(subset), coupled=coupled)
+    analysed = classical(experiment.model) if kind == "observed" else experiment.model
+    likelihood = Likelihood(analysed, experiment.design(subset), coupled=coupled)
     check_side(likelihood.layout.entries.shape[-1])
     total = (_expected if kind == "expected" else _observed)(experiment, likelihood, values)
     return experiment.widen(
@@ -90,15 +94,15 @@ def _observed(experiment: Experiment, likelihood: Likelihood, values: Values) ->
     emulator, free = experiment.model.emulator, experiment.model.free
     share = torch.full_like(experiment.unit, _CURVATURE_STEP)
     if emulator.steps is not None:
-        least = emulator.steps.size[len(emulator.input_space) :] * emulator.parameter_space.width
+        least = emulator.steps.size[len(emulator.input_space) :] * emulator.parameter_space.stretch(
+            values["theta"].mean(0)
+        )
         share = share.maximum(least[free] / experiment.unit / 2)
     steps = experiment.widen((share * experiment.unit).diag(), 1)
     total = steps.new_zeros(r, r)
     for (theta,) in chunks(cost.chunk(likelihood), values["theta"]):
         means = likelihood.mean({"theta": theta})[:, likelihood.local, likelihood.design.setting]
-        data = Measurements(
-            likelihood.design, means, means.new_zeros(len(theta), len(experiment.model.responses))
-        )
+        data = Measurements(likelihood.design, means, torch.zeros_like(means))
         estimates = module2.values(module2.fit(data))
         for u, v in itertools.combinations_with_replacement(range(r), 2):
             corners = theta + steps[u] + steps[v], theta - steps[u] - steps[v]
@@ -113,5 +117,8 @@ def _observed(experiment: Experiment, likelihood: Likelihood, values: Values) ->
 def _sum(
     likelihood: Likelihood, data: Measurements, estimates: Values, thetas: tuple[Tensor, ...]
 ) -> Tensor:
-    each = (likelihood.gaussian(estimates | {"theta": theta}) for theta in thetas)
-    return torch.stack([likelihood.score(data, estimates, gaussian) for gaussian in each]).sum()
+    total = data.means.new_zeros(())
+    for theta in thetas:
+        grid, values = likelihood.emulate(theta), estimates | {"theta": theta}
+        total += likelihood.score(data, values, grid, likelihood.gaussian(values, grid)).sum()
+    return total

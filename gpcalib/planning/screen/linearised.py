@@ -48,12 +48,12 @@ class Linearised:
     def __init__(
         self, knowledge: Knowledge, design: Design, values: Values, criterion: Criterion
     ) -> None:
-        self.knowledge, self.targets = knowledge, criterion.targets(design)
+        self.knowledge, self.targets = knowledge, criterion.targets(design, knowledge.model)
         self.likelihood = (
             self.targets.likelihood if self.targets else Likelihood(knowledge.model, design)
         )
         self.values, model = values, knowledge.model
-        self.moments = self.likelihood.emulate(values["theta"])
+        self.grid = self.likelihood.emulate(values["theta"])
         # Central differences need only the mean, and stay differentiable in x.
         self.slopes = torch.stack([self._slope(i) for i in model.free])
         self.root = psd_root(knowledge.covariance)
@@ -64,16 +64,17 @@ class Linearised:
         """The change in the measurements' mean and then the targets', for each prior sd."""
         model, likelihood = self.knowledge.model, self.likelihood
         space, steps = model.emulator.parameter_space, model.emulator.steps
-        sd = model.prior_covariance[parameter, parameter].sqrt() / space.width[parameter]
-        step, column = _STEP * sd, len(model.emulator.input_space) + parameter
+        prior_sd = model.prior_covariance[parameter, parameter].sqrt()
+        sd = prior_sd / space.stretch(self.values["theta"])[..., parameter, None]
+        step, column = _STEP * sd.min(), len(model.emulator.input_space) + parameter
         if steps is not None and not steps.smooth[column]:
             step = steps.size[column]
 
         def mean(unit: Tensor) -> Tensor:
             values = self.values | {"theta": space.from_unit(unit)}
-            simulated = likelihood.simulate(values["theta"])
-            measured = likelihood.mean(values, simulated)
-            predicted = [self.targets.mean(values, simulated)[..., 0]] if self.targets else []
+            grid = likelihood.simulate(values["theta"])
+            measured = likelihood.mean(values, grid)
+            predicted = [self.targets.mean(values, grid)[..., 0]] if self.targets else []
             return torch.cat([measured.flatten(-2), *predicted], -1)
 
         direction = step * eye_like(model.prior_covariance)[parameter]
@@ -82,9 +83,9 @@ class Linearised:
 
     def _measured(self, layout: Layout) -> tuple[Gaussian, Tensor]:
         """The blocks' Gaussian, whose means are the slopes; and those slopes whitened."""
-        shape = self.moments.mean.shape[-2:]
+        shape = self.grid.simulated.shape[-2:]
         slopes = layout.read(self.slopes[..., : shape.numel()].unflatten(-1, shape))
-        covariance = self.likelihood.gaussian(self.values, self.moments, layout).covariance
+        covariance = self.likelihood.gaussian(self.values, self.grid, layout).covariance
         # A block is a whole experiment here, so no two are pooled.
         measured = Gaussian(slopes.unsqueeze(-2), covariance.unsqueeze(-3))
         return measured, measured.whiten(measured.mean.movedim(0, -1)).squeeze(-3)
@@ -111,9 +112,9 @@ class Linearised:
         if self.targets is None:
             return each.mean(-4), None
         # Conditioning is linear, so it takes the slopes as it would take the means.
-        slopes = self.slopes[..., None, self.moments.mean.shape[-2:].numel() :, None]
-        prior = self.targets.prior(self.values, self.moments).covariance.unsqueeze(-4)
-        cross = self.targets.cross(self.values, self.moments, layout).unsqueeze(-3)
+        slopes = self.slopes[..., None, self.grid.simulated.shape[-2:].numel() :, None]
+        prior = self.targets.prior(self.values, self.grid).covariance.unsqueeze(-4)
+        cross = self.targets.cross(self.values, self.grid, layout).unsqueeze(-3)
         given = measured.condition(white.new_zeros(()), Gaussian(slopes, prior), cross)
         left = given.mean[..., 0].movedim(0, -1)
         variance = given.covariance[..., 0, 0] + ((left @ each) * left).sum(-1)

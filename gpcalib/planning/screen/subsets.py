@@ -58,11 +58,12 @@ class Screen:
     def confusion(self, subsets: Sequence[Subset]) -> list[float]:
         theta, means, typical = self._cloud
         likelihood, past = self.linearised.likelihood, self.experiment.past_entries
+        central = likelihood.simulate(typical["theta"])
 
         def score(layout: Layout) -> Tensor:
-            emulated = self.linearised.moments.covariance(layout.cells, layout.cells)
+            emulated = self.linearised.grid.moments.covariance(layout.cells, layout.cells)
             emulated = emulated.mean(0) if emulated.dim() > 3 else emulated
-            errors = likelihood.errors(typical, self.linearised.moments.mean.nanmean(0), layout)
+            errors = likelihood.errors(typical, central, layout)
             responses = layout.read(means)
             white = (
                 Gaussian(responses, emulated + errors).whiten(responses.movedim(0, -1))[:, past:].mT

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from botorch.optim import optimize_acqf, optimize_acqf_discrete
+from pyro.distributions import LogNormal
 from scipy import stats
 
 import gpcalib as gc
@@ -248,10 +249,11 @@ def three_responses(**options):
 
 
 def test_useless_measurements_leave_an_unmeasured_predictions_prior_variance():
-    model = three_responses(discrepancy=gc.Discrepancy(), noise_sd=1e3)
+    discrepancy = gc.Discrepancy(sd=LogNormal(np.log(0.2), 0.8), correlation=0)
+    model = three_responses(discrepancy=discrepancy, noise_sd=1e3)
     criterion = gc.PredictionVariance([1.0], "a")
     found = gc.select_responses(model, [0.0], size=1, criterion=criterion, replicates=50).to_frame()
-    expected = 4 / 12 / model.emulator.scale[0] ** 2 + 0.4**2 * np.exp(2 * 0.8**2)
+    expected = (4 / 12 + 0.2**2 * np.exp(2 * 0.8**2)) / model.emulator.scale[0] ** 2
     np.testing.assert_allclose(found["criterion"], float(expected), rtol=0.08)
 
 

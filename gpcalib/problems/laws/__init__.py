@@ -1,0 +1,18 @@
+"""The bank of textbook laws, each with one real effect that its simulator omits."""
+
+from types import MappingProxyType
+
+from gpcalib.problems.law import Law
+from gpcalib.problems.laws import kinetics, mechanics, physics
+
+__all__ = ["LAWS"]
+
+LAWS = MappingProxyType(
+    {
+        name: found
+        for module in (mechanics, physics, kinetics)
+        for name, found in vars(module).items()
+        if isinstance(found, Law)
+    }
+)
+"""Every `Law`, by name."""
