@@ -34,7 +34,7 @@ INTERNAL = """
     draw evaluate exact feasible forward involved labels likelihood links locate_parameters
     log_errors log_prob mean_cost moments predictor private_copy resembles scalars scaled screen
     sds setup split spread_points standardised_covariance standardised_mean steps surrogate
-    survey terms_add unknowns white work
+    survey unknowns white work
 """.split()  # noqa: SIM905
 
 

@@ -67,8 +67,8 @@ def calibrate(
         noise_sd: known sds, laid out like `y`, or one number or row for all its rows. Where it is
             NaN or absent, the model's noise applies.
         noise_covariance: the known covariance of the errors, in place of any other noise. A matrix
-            over `y`'s values taken row by row; or over its columns, for each row alike; or a
-            mapping from some responses to matrices over the rows.
+            over `y`'s values, taken row by row or labelled like `y.stack()`; or over its columns,
+            for each row alike; or a mapping from some responses to matrices over the rows.
         sampler: `"chains"`, Pyro's `"nuts"`, or `"quadrature"` for up to three parameters.
         ess: the least effective sample size for every parameter.
 

@@ -17,6 +17,7 @@ __all__ = ["NOT_POSITIVE", "Outputs", "Space", "read_log"]
 _REACH = 0.5
 
 
+_DIGITS = 13  # of a setting, which survive the way to the unit scale and back
 _BELOW_ZERO = 1e-12  # of a log range's lower end: where a prior's draw that is not positive lands
 
 NOT_POSITIVE = "but log puts that column on a log scale, which needs positive values"
@@ -124,6 +125,15 @@ class Space:
     def from_unit(self, unit: Tensor) -> Tensor:
         values = self._origin + unit * self.width
         return _exp_where(self.is_log, values) if self.log else values
+
+    def as_given(self, unit: Tensor) -> Tensor:
+        """`from_unit` without its rounding errors, which would flip a user's `x > threshold`."""
+        values = self.from_unit(unit)
+        size = torch.where(self.is_log, values.detach(), self.bounds.abs().amax(0))
+        places = _DIGITS - size.clamp_min(1e-200).log10().ceil()
+        up, down = 10 ** places.clamp_min(0), 10 ** (-places).clamp_min(0)
+        rounded = (values.detach() * up / down).round() * down / up
+        return rounded + (values - values.detach())
 
     def read(self, data: TableLike, argument: str, rows: int = 1) -> Table:
         """Settings in the user's units. With no inputs, `None` stands for `rows` settings."""

@@ -86,6 +86,10 @@ class CalibrationModel(Tabular):
         self._check_range()
         self.local = LocalScale(emulator, self.prior_samples, self.free)
         self.noise, self.terms = Noise(noise_sd, self.local), tuple(map(snapshot, terms))
+        added = {j for term in self.terms for j in term.adds_to(emulator)}
+        self.added_to = torch.tensor([j in added for j in range(len(self.responses))]).to(
+            self.device
+        )
         self.delta, self.all_terms = None, [self.noise, *self.terms]
         if discrepancy is not None:
             self.delta = (
@@ -182,22 +186,13 @@ class CalibrationModel(Tabular):
             else known
         )
 
-    @property
-    def terms_add(self) -> bool:
-        """Whether any of the further terms adds to the measurements."""
-        return any(term.provides("mean") or term.provides("covariance") for term in self.terms)
-
     @cached_property
     def log_errors(self) -> Tensor:
         """Which responses' errors act on their logarithm. Whatever is stated to add, adds."""
         delta = self.delta
-        if (
-            self.terms_add
-            or not isinstance(delta, DriftDiscrepancy)
-            or delta.stated.mean == "constant"
-        ):
+        if not isinstance(delta, DriftDiscrepancy) or delta.stated.mean == "constant":
             return torch.zeros_like(self.positive)
-        return delta.on_log_scale & delta.unstated
+        return delta.on_log_scale & delta.unstated & ~self.added_to
 
     def labels(self, along: str) -> tuple[str, ...]:
         """The names that go with `Site.along`."""

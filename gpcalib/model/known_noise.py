@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from gpcalib.data.names import locate
+from gpcalib.data.names import check_distinct, locate
 from gpcalib.data.tables import TableLike, read_matrix, read_table
 
 __all__ = ["NoiseCovariance", "read_noise_covariance"]
@@ -56,21 +56,41 @@ def _blocks(
             inner = f"{_ARGUMENT}[{name!r}]"
             blocks += _along_rows(own, inner, place[:, position, None], labels)
         return blocks
+    if isinstance(stated, pd.DataFrame) and stated.columns.nlevels > 1:
+        return [_by_cell(stated, responses, place, labels)]
     if isinstance(stated, pd.DataFrame) and set(map(str, stated.columns)) & set(responses):
-        columns = [name for name in map(str, stated.columns) if name in responses]
-        matrix = read_matrix(stated, columns, _ARGUMENT)
-        return [(_ARGUMENT, matrix, row) for row in place[:, locate(columns, responses, "", "")]]
+        own = locate(list(map(str, stated.columns)), responses, _ARGUMENT, "response")
+        matrix = read_matrix(stated, [responses[j] for j in own], _ARGUMENT)
+        return [(_ARGUMENT, matrix, row) for row in place[:, own]]
     return _along_rows(stated, _ARGUMENT, place[:, locate(columns, responses, "", "")], labels)
+
+
+def _by_cell(
+    stated: pd.DataFrame, responses: Sequence[str], place: Tensor, labels: pd.Index | None
+) -> tuple[str, Tensor, Tensor]:
+    """Labelled by row and response, in either order, as `y.stack()` and `y.unstack()` are."""
+    rows = list(map(str, range(len(place)) if labels is None else labels))
+    check_distinct(rows, f"the table of {_ARGUMENT}'s rows")
+    keys = [tuple(map(str, key)) for key in stated.columns]
+    if stated.columns.nlevels != 2 or set(stated.index) != set(stated.columns):
+        raise ValueError(f"{_ARGUMENT} must have the same (row, response) labels on both sides")
+    keys = keys if keys[0][1] in responses else [key[::-1] for key in keys]
+    cells = [
+        place[locate(row, rows, _ARGUMENT, "row"), locate(name, responses, _ARGUMENT, "response")]
+        for row, name in keys
+    ]
+    matrix = read_table(stated.loc[stated.columns].to_numpy(), _ARGUMENT, "column").values
+    return _ARGUMENT, matrix, torch.cat(cells)
 
 
 def _along_rows(
     stated: Any, argument: str, place: Tensor, labels: pd.Index | None
 ) -> list[tuple[str, Tensor, Tensor]]:
     if isinstance(stated, pd.DataFrame) and labels is not None and labels.is_unique:
-        # Labels that are the table's own say which row is which.
-        square = len(stated) == len(stated.columns) and place.shape[1] == 1
-        if square and set(stated.index) >= set(labels) and set(stated.columns) >= set(labels):
-            stated = stated.loc[labels, labels]
+        # Labels that are the table's own say which row is which. A CSV file turns some to text.
+        text, rows = stated.rename(index=str, columns=str), list(map(str, labels))
+        if place.shape[1] == 1 and set(text.index) == set(text.columns) >= set(rows):
+            stated = text.loc[rows, rows]
     matrix, cells = read_table(stated, argument, "column").values.cpu(), place.flatten()
     for covered in ([cells], [cells[cells >= 0]], list(place) * (place.shape[1] > 1)):
         if covered and matrix.shape == (len(covered[0]),) * 2:

@@ -96,8 +96,6 @@ def read_measurements(
 
 def _refuse_impossible(model: CalibrationModel, y: Table, noise_sd: Tensor) -> None:
     """Values that no θ, discrepancy or noise could give are most likely in other units."""
-    if model.terms_add:  # they may add anything
-        return
     emulator = model.emulator
     offset = model.discrepancy is not None and model.discrepancy.mean == "constant"
     centre = y.values.to(emulator.scale).nanmedian(0).values if offset else emulator.centre
@@ -108,7 +106,7 @@ def _refuse_impossible(model: CalibrationModel, y: Table, noise_sd: Tensor) -> N
     )
     far = (y.values.to(allowed) - centre).abs() > _FAR_SPREADS * emulator.scale + _FAR_SDS * allowed
     remedy = "check its units, or make it NaN if it marks a failed reading"
-    y.refuse(far, f"far beyond anything that the model could give; {remedy}")
+    y.refuse(far & ~model.added_to, f"far beyond anything that the model could give; {remedy}")
 
 
 def unknown_offset(model: CalibrationModel, y: Tensor) -> Tensor | None:

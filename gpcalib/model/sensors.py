@@ -1,6 +1,6 @@
 """Flaws of the instruments that are shared between readings, as ready-made terms."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 import torch
@@ -8,7 +8,8 @@ from pyro.distributions import Normal
 from torch import Tensor
 from torch.distributions import Distribution
 
-from gpcalib.data.names import Names
+from gpcalib.data.names import Names, locate
+from gpcalib.emulation.base import Emulator
 from gpcalib.model.priors import Belief, Values, read_belief, read_scales
 from gpcalib.model.term import Entries, Term
 from gpcalib.numerics.copying import snapshot
@@ -31,6 +32,9 @@ class _SensorFlaw(Term):
             raise ValueError("responses is empty; name at least one")
         vars(self).update(snapshot(vars(self) | {"responses": names}))
         self.priors()  # checks them
+
+    def adds_to(self, emulator: Emulator) -> Sequence[int]:
+        return locate(self.responses, emulator.responses, type(self).__name__, "response")
 
     def _site(self, unknown: str) -> str:
         return "+".join(self.responses) + f"_{unknown}"  # type: ignore[arg-type]
@@ -55,6 +59,9 @@ class Gain(_SensorFlaw):
 
     def priors(self) -> Mapping[str, Belief]:
         return {self._site("gain"): self._normal(1, self.sd)}
+
+    def adds_to(self, emulator: Emulator) -> Sequence[int]:
+        return super().adds_to(emulator)[:0]  # it only multiplies
 
     def mean(self, values: Values, entries: Entries) -> Tensor:
         error = values[self._site("gain")] - 1
@@ -103,6 +110,7 @@ class CorrelatedNoise(_SensorFlaw):
         return {self._site("error_sd"): self.sd, self._site("error_lengthscale"): self.lengthscale}
 
     def covariance(self, values: Values, one: Entries, other: Entries) -> Tensor:
+        locate(self.along, one.inputs, "along", "input")
         distance = (one[self.along] - other[self.along]).abs()
         together = one.measures(self.responses) & (one.response == other.response)
         for name in set(one.inputs) - {self.along}:

@@ -88,7 +88,7 @@ class Entries:
     def __getitem__(self, name: str) -> Tensor:
         space = self._grid.emulator.input_space
         (column,) = locate(name, space.names, "entries", "input")
-        return self._placed(space.from_unit(self._grid.x)[..., self._cells.setting, column])
+        return self._placed(space.as_given(self._grid.x)[..., self._cells.setting, column])
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -168,6 +168,10 @@ class Term:
     def involved(self, responses: Sequence[int], noisy: Sequence[int]) -> dict[str, Sequence[int]]:
         """For a site that matters only in part, the entries on which these responses depend."""
         return {}
+
+    def adds_to(self, emulator: Emulator) -> Sequence[int]:
+        """The responses to which it may add anything at all, in their own units."""
+        return range(emulator.num_outputs * (self.provides("mean") or self.provides("covariance")))
 
     def derived(self, values: Values) -> Values:
         """Sites with more entries filled in for the user to read, though the model ignores them."""

@@ -187,7 +187,8 @@ def _rivals(stored: list[Any], supplied: Any) -> list[Any]:
     wrapped = [i for i, rival in enumerate(stored) if isinstance(rival, dict)]
     if not wrapped:
         return stored
-    if not isinstance(supplied, list | tuple) or len(supplied) not in (len(wrapped), len(stored)):
+    supplied = supplied if isinstance(supplied, list | tuple) else [supplied]
+    if len(supplied) not in (len(wrapped), len(stored)):
         raise ValueError(f"rivals must list the sources of the {len(wrapped)} wrapped rival(s)")
     sources = [supplied[i] for i in wrapped] if len(supplied) == len(stored) else supplied
     for i, source in zip(wrapped, sources, strict=True):

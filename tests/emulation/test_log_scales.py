@@ -149,3 +149,9 @@ def test_values_that_are_not_positive_are_refused():
     ):
         with pytest.raises(ValueError, match=words):
             call()
+
+
+def test_a_source_that_differs_only_in_its_small_values_is_refused(tmp_path):
+    gc.save(decaying(log="y"), tmp_path / "file")
+    with pytest.raises(ValueError, match="other responses"):
+        gc.load(tmp_path / "file", source=lambda x, t: decay(x, t) + 1e-5)

@@ -82,7 +82,12 @@ def test_a_matrix_follows_the_order_of_ys_own_columns_and_its_row_labels():
     order = np.arange(12).reshape(4, 3)[:, ::-1].ravel()
     close(density(y.iloc[:, ::-1], WHOLE[np.ix_(order, order)]), density(y, WHOLE))
     labelled = pd.DataFrame(ROWS, y.index, y.index).sort_index().sort_index(axis=1)
-    close(density(y[["y1"]], labelled), density(y[["y1"]], ROWS))
+    for each in (labelled, labelled.rename(columns=str)):
+        close(density(y[["y1"]], each), density(y[["y1"]], ROWS))
+    stacked = pd.DataFrame(WHOLE, *[y.stack().index] * 2)
+    turned = stacked.swaplevel().swaplevel(axis=1).sort_index()
+    for each in (stacked, turned):
+        close(density(y.iloc[:, ::-1], each), density(y, WHOLE))
 
 
 def test_planning_goes_on_from_a_posterior_with_a_covariance():
@@ -99,6 +104,7 @@ def test_planning_goes_on_from_a_posterior_with_a_covariance():
     [
         ({"noise_covariance": np.ones((12, 12))}, "noise_covariance is not positive definite"),
         ({"noise_covariance": {"y1": -ROWS}}, r"\['y1'\] is not positive definite"),
+        ({"noise_covariance": pd.DataFrame(np.eye(2), *[["y0", "Y1"]] * 2)}, "mean 'y1'"),
         ({"noise_covariance": np.triu(WHOLE)}, "not symmetric"),
         ({"noise_covariance": np.eye(5)}, "is 5 x 5, but needs .* 12 values"),
         ({"noise_covariance": WHOLE, "noise_sd": 0.1}, "covers it too"),
@@ -155,11 +161,28 @@ def test_a_gain_is_learned_and_reported():
     ("make", "words"),
     [
         (lambda: gc.Gain("y0", -0.1), "sd must be a positive number"),
-        (lambda: gc.Offset("z", 0.1), "no response 'z'"),
-        (lambda: gc.CorrelatedNoise("y0", along="t", sd=1, lengthscale=1), "no input 't'"),
+        (lambda: gc.Offset("z", 0.1), "Offset: there is no response 'z'"),
+        (
+            lambda: gc.CorrelatedNoise("y0", along="t", sd=1, lengthscale=1),
+            "along: there is no input 't'",
+        ),
         (lambda: gc.CorrelatedNoise("y0", along="x", sd=1, lengthscale=0), "must be positive"),
     ],
 )
 def test_bad_flaws_are_refused(make, words):
     with pytest.raises(ValueError, match=words):
         Linear().model.replace(terms=[make()])
+
+
+def test_a_flaw_of_one_sensor_leaves_the_others_alone():
+    emulator = gc.as_emulator(
+        lambda x, t: torch.cat([(-t * x).exp(), t * x], -1),
+        inputs={"x": (0, 9)},
+        parameters={"t": (0.5, 2)},
+        responses=["a", "b"],
+        log="a",
+    )
+    model = gc.CalibrationModel(emulator, terms=[gc.Gain("a", 0.02), gc.Offset("b", 0.1)])
+    assert model.log_errors.tolist() == [True, False]
+    with pytest.raises(ValueError, match="check its units"):
+        gc.calibrate(model, [1, 2], {"a": [400, 150]})

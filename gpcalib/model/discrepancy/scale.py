@@ -46,7 +46,7 @@ class Multiplier:
 
     def _table(self, grid: Grid) -> Tensor:
         """`... x k x n`."""
-        x, wanted = self.emulator.input_space.from_unit(grid.x), grid.responses.tolist()
+        x, wanted = self.emulator.input_space.as_given(grid.x), grid.responses.tolist()
         distinct = {id(self.scales[j]): j for j in reversed(wanted)}
         found = {key: self._evaluate(j, x) for key, j in distinct.items()}
         return torch.stack([found[id(self.scales[j])] for j in wanted], -2)

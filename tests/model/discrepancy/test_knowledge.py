@@ -126,3 +126,17 @@ def test_other_refusals(beam, beam_model):
     in_kilonewtons = gc.fit_emulator(runs[["force"]], runs[["modulus"]], runs[list(beam.responses)])
     with pytest.raises(ValueError, match=r"simulated for 'force' in \[1.3, 2.3\]"):
         beam_model.replace(discrepancy=gc.Discrepancy(rivals=[in_kilonewtons]))
+
+
+@pytest.mark.parametrize("log", [(), "x"])
+def test_scale_sees_the_settings_exactly(log):
+    seen, x = [], [0.1, 0.3, 6.0, 9.0, 10.0]
+
+    def scale(inputs):
+        seen.append(inputs["x"].tolist())
+        return (10 - inputs["x"]).sqrt()
+
+    emulator = wrapped(inputs={"x": (0.1, 10)}, log=log)
+    model = gc.CalibrationModel(emulator, discrepancy=gc.Discrepancy(scale=scale))
+    gc.calibration_program(model, x, {"weak": x}).log_likelihood(model.draw(2, 0))
+    assert seen[-1] == x
