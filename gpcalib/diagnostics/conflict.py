@@ -28,7 +28,9 @@ def conflict(posterior: Posterior) -> tuple[float, str]:
     others = {name: v for name, v in model.draw(_PRIOR_DRAWS, 0).items() if name != "theta"}
     theta = values["theta"][torch.arange(_PRIOR_DRAWS) % len(values["theta"])]
     for word, expected in model.sds(others | {"theta": theta}).items():
-        measured = design.noisy if word == "noise" else design.responses
+        measured = design.noisy
+        if model.delta and word != "noise":  # the default expects a discrepancy of any size
+            measured = [j for j in design.responses if not model.delta.unstated[j]]
         for j in (j for j in measured if expected[:, j].std() > 1e-9 * expected[0, j]):
             beyond = float((expected[:, j, None] > drawn[word][:, j]).double().mean())
             words = f"the {word} in {model.responses[j]!r} is larger than its prior expects"

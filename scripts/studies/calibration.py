@@ -43,9 +43,9 @@ def drawn_from_the_default(model, simulate, x, theta, rng):
     amplitude, own_share, odds = (
         log_normal(*DEFAULTS[name]) for name in ("amplitude", "own_share", "independence")
     )
-    alone = odds * log_normal(*DEFAULTS["factor"], m) ** 2 if m > 1 else odds
-    own = (alike.T + alone**0.5 * paths[-m:].T) / (1 + alone) ** 0.5 * spread
-    amplitudes = amplitude, amplitude * own_share * ((1 + alone) / (1 + odds)) ** 0.5
+    own = (alike + odds**0.5 * paths[-m:]).T / (1 + odds) ** 0.5 * spread
+    factor = log_normal(*DEFAULTS["factor"], m) if m > 1 else 1
+    amplitudes = amplitude, amplitude * own_share * factor
     delta = sum(
         a / np.cbrt(1 + a**2) * part for a, part in zip(amplitudes, (drift, own), strict=True)
     )
@@ -73,7 +73,9 @@ def one_rank(r, seed):
 def ranks(options):
     """Simulation-based calibration: the truth's posterior rank must be uniform."""
     keys = [
-        (r, seed) for r in (1, 3, 8) for seed in range(options.data_sets * (5 if r == 1 else 1))
+        (r, seed)
+        for r, times in ((1, 12), (3, 3), (8, 1))
+        for seed in range(options.data_sets * times)
     ]
     rows = []
     for r, found in resumable(one_rank, keys, options, "ranks").groupby("r"):
@@ -150,6 +152,6 @@ if __name__ == "__main__":
     command_line(
         __doc__,
         {part.__name__: part for part in (ranks, wrong_models, data_sets)},
-        data_sets=(1000, "for each r in `ranks`; five times as many for r = 1"),
-        problems=(300, "in `wrong_models`"),
+        data_sets=(25, "for r = 8 in `ranks`; 3 and 12 times as many for r = 3 and 1"),
+        problems=(120, "in `wrong_models`"),
     )

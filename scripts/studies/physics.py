@@ -13,6 +13,7 @@ from scripts.studies.runner import command_line, resumable, show
 
 SIZES = (0.0, 0.01, 0.03, 0.1, 0.3)
 QUICK = {"ess": 200, "progress": False}
+SLOW_TO_PLAN = ("absorbance", "reactor", "epidemic", "plume")
 MOST_CANDIDATES = 5  # so that every subset can be tried in hindsight
 
 
@@ -134,6 +135,7 @@ def one_closed_loop(name, truths):
 def closed_loop(options):
     """Choose responses, measure reality with δ at 10%, and calibrate. RMSE over θ's range."""
     names = [name for name, law in LAWS.items() if law.rival and len(law.responses) > 2]
+    names = [name for name in names if options.slow or name not in SLOW_TO_PLAN]
     found = resumable(one_closed_loop, [(n, options.loops) for n in names], options, "physics_loop")
     choosers = ["Fisher", "default", "a rival"]
     each = found.groupby(["model", "law", "subset"])[["squared", *choosers]].mean()

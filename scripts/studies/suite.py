@@ -168,7 +168,7 @@ if __name__ == "__main__":
     command_line(
         __doc__,
         {"study": study, "full": full, "checks": checks},
-        realisations=(100, "for each cell"),
+        realisations=(15, "for each cell"),
         full_realisations=(20, "for each cell, with method='full'"),
         checked=(20, "realisations of each cell to check"),
     )

@@ -23,7 +23,7 @@ DEFAULTS = {
     "amplitude": (0.006, 2.0),  # the sd of each parameter's drift, over its prior's range
     "own_share": (0.7, 1.5),  # a response's own sd, in amplitudes times its local spread
     "independence": (1.0, 3.0),  # the odds that its own variance is not shared with its likes
-    "factor": (1.0, 1.5),  # for each response, of the sd that it does not share
+    "factor": (1.0, 1.5),  # of each response's own sd: some are far worse modelled than others
     "floor": (0.37, 1.5),  # raised to the sd of log η: where errors cease to be proportional
 }
 """The sites `discrepancy_<name>`, each log-normal as (median, sd of the logarithm).
@@ -32,6 +32,7 @@ docs/validation.md tells how these were chosen, and how they fare.
 """
 
 _BESIDE_RIVALS = 0.1  # of the amplitude's median
+_REPEATS = 1 - 1e-6  # the cosine between two responses' changes
 _NO_VARIANCE = 1e-200  # keeps the derivative of a root finite
 
 
@@ -87,12 +88,19 @@ class DriftDiscrepancy(SeparableDiscrepancy):
             belief = log_normal(DEFAULTS[name][0] * times, DEFAULTS[name][1], local.centre.device)
             return Prior([belief if own else 1.0 for own in uncertain], local.centre.device)
 
+        # A response that repeats an earlier one, perhaps in other units, takes that one's factor.
+        every = torch.arange(emulator.num_outputs, device=local.centre.device)
+        repeats = (local.correlation.abs() > _REPEATS).byte().argmax(-1)
+        self.original = every if self.has_correlation else repeats
+        is_original = self.original == every
+        has_factor = self.unstated & is_original & (is_original.sum() > 1)
+        own_sd = "discrepancy" if self.has_correlation else None
         several, smaller = emulator.num_outputs > 1, _BESIDE_RIVALS if stated.rivals else 1.0
         self.own_sites = {
             "amplitude": Site(prior("amplitude", self.unstated.any(), times=smaller), role="size"),
             "own_share": Site(prior("own_share", True)),
             "independence": Site(prior("independence", several and not self.has_correlation)),
-            "factor": Site(prior("factor", *(self.unstated & several)), "response", "discrepancy"),
+            "factor": Site(prior("factor", *has_factor), "response", own_sd),
             "floor": Site(prior("floor", self.floored.any())),
         }
 
@@ -103,37 +111,36 @@ class DriftDiscrepancy(SeparableDiscrepancy):
     def involved(self, responses: Sequence[int], noisy: Sequence[int]) -> dict[str, Sequence[int]]:
         return {
             "discrepancy_sd": responses,
-            "discrepancy_factor": responses,
+            "discrepancy_factor": self.original[list(responses)].tolist(),
             "discrepancy_floor": [0] * bool(self.floored[list(responses)].any()),
         }
 
     def links(self) -> Tensor | bool:
         return super().links() if self.has_correlation else True
 
-    def _amplitudes(self, values: Values, responses: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The drift's `... x 1 x 1`, the own parts' `... x k x 1`, and their shared fraction."""
-        amplitude, share, odds = (
-            values[f"discrepancy_{name}"].unsqueeze(-1)
-            for name in ("amplitude", "own_share", "independence")
+    def _amplitudes(self, values: Values, responses: Tensor) -> tuple[Tensor, Tensor]:
+        """The drift's `... x 1 x 1`, and the own parts' `... x k x 1`."""
+        amplitude = values["discrepancy_amplitude"].unsqueeze(-1)
+        own = values["discrepancy_own_share"] * take(
+            values["discrepancy_factor"], self.original[responses]
         )
-        whole = 1 + odds * take(values["discrepancy_factor"], responses).square().unsqueeze(-1)
-        own = amplitude * share * (whole / (1 + odds)).sqrt()
+        own = amplitude * own.unsqueeze(-1)
         if self.own_sites["amplitude"].prior.size:  # or else the stated sds leave only the ratio
-            amplitude, own = _tamed(amplitude), _tamed(own)
-        return amplitude, own, whole.rsqrt()
+            return _tamed(amplitude), _tamed(own)
+        return amplitude, own
 
     def derived(self, values: Values) -> Values:
         """Each unstated sd: roughly the root mean square over the inputs."""
         scale = self.local.emulator.scale
         every = torch.arange(len(scale), device=scale.device)
         spread, drift, _ = self.local.sizes_at(values["theta"], every)
-        of_drift, of_own, _ = self._amplitudes(values, every)
+        of_drift, of_own = self._amplitudes(values, every)
         sd = (of_drift * drift).hypot(of_own * spread)[..., 0] * scale
         return {"discrepancy_sd": torch.where(self.unstated, sd, values["discrepancy_sd"])}
 
     def _unscaled(self, values: Values, grid: Grid, rows: Cells, columns: Cells) -> Tensor:
         index = grid.responses
-        *amplitudes, shared = self._amplitudes(values, index)
+        amplitudes = self._amplitudes(values, index)
         drifts, own = self._parts(values, grid, *amplitudes)
         if not self.unstated.all():
             sd = (take(values["discrepancy_sd"], index) / grid.scale).unsqueeze(-1)
@@ -144,7 +151,8 @@ class DriftDiscrepancy(SeparableDiscrepancy):
             drifts, own = drifts * factor.unsqueeze(-3), own * factor
         # Responses that change alike are wrong alike, as far as their measurements bear that out.
         # So a sensor that is listed twice brings no fresh evidence about δ.
-        alike = self.local.correlation[index[:, None], index] * shared * shared.mT
+        odds = values["discrepancy_independence"].unsqueeze(-1)
+        alike = self.local.correlation[index[:, None], index] / (1 + odds)
         alike, spatial = alike.where(eye_like(alike) == 0, 1.0), self.spatial(values, grid)
         covariance = along_directions(drifts, own, alike, spatial, rows, columns)
         if not self.has_correlation:

@@ -54,14 +54,10 @@ def test_against_a_dense_gaussian_of_every_measurement():
             np.c_[1 + x, 0 * x, x] * 2,
             np.c_[1 + 0 * x, 3 * x * np.cos(3 * x * t), 0 * x] / 2,
         )
-        alone = v["independence"] * v["factor"] ** 2
-        sizes = (
-            v["amplitude"]
-            * np.r_[1, v["own_share"] * np.sqrt((1 + alone) / (1 + v["independence"]))]
-        )
+        sizes = v["amplitude"] * np.r_[1, v["own_share"] * v["factor"]]
         drift, *own = sizes / np.cbrt(1 + sizes**2)
-        own = np.array(own) * spread / np.sqrt(1 + alone)
-        sigma = (model.local.correlation.numpy() + np.diag(alone)) * np.outer(own, own)
+        alike = model.local.correlation.numpy() + v["independence"] * np.eye(3)
+        sigma = alike / (1 + v["independence"]) * np.outer(own * spread, own * spread)
         smooth = spatial("matern52", x, x, v["lengthscale"])
         covariance = np.kron(smooth, sigma) + np.kron(smooth, np.ones((3, 3))) * drift**2 * sum(
             np.outer(slope.ravel(), slope.ravel()) for slope in (by_s, by_t)
