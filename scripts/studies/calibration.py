@@ -74,7 +74,7 @@ def ranks(options):
     """Simulation-based calibration: the truth's posterior rank must be uniform."""
     keys = [
         (r, seed)
-        for r, times in ((1, 12), (3, 3), (8, 1))
+        for r, times in ((1, 20), (3, 15), (8, 1))
         for seed in range(options.data_sets * times)
     ]
     rows = []
@@ -152,6 +152,6 @@ if __name__ == "__main__":
     command_line(
         __doc__,
         {part.__name__: part for part in (ranks, wrong_models, data_sets)},
-        data_sets=(25, "for r = 8 in `ranks`; 3 and 12 times as many for r = 3 and 1"),
+        data_sets=(10, "for r = 8 in `ranks`; 15 and 20 times as many for r = 3 and 1"),
         problems=(120, "in `wrong_models`"),
     )

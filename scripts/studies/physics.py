@@ -154,6 +154,6 @@ if __name__ == "__main__":
         laws=("aside", "or `others`"),
         trials=(4, "for each law and size in `coverage`"),
         slow=(0, "1 to include the slowest trials"),
-        truths=(60, "in `beam`"),
+        truths=(30, "in `beam`"),
         loops=(6, "truths for each law in `closed_loop`"),
     )

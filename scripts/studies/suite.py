@@ -8,6 +8,7 @@ import pandas as pd
 
 import gpcalib as gc
 from gpcalib.problems import Cell, suite_cells, suite_problem
+from scripts.studies.earlier import earlier_model
 from scripts.studies.runner import command_line, resumable, show
 
 FACTORS = list(Cell._fields)
@@ -22,7 +23,9 @@ def calibrated(cell, seed, method="bayes"):
     problem = suite_problem(cell, seed=seed)
     runs, field = problem.runs, problem.experiments
     emulator = gc.fit_emulator(runs[["x"]], runs[["theta"]], runs[["y"]], progress=False)
-    model = gc.CalibrationModel(emulator)
+    # The slides' δ is a stationary Gaussian process. "default" is gpcalib's own model instead.
+    model = gc.CalibrationModel(emulator) if method == "default" else earlier_model(emulator)
+    method = "bayes" if method == "default" else method
     try:
         return problem, gc.calibrate(model, field, field, method=method, seed=seed, progress=False)
     except ValueError as error:
@@ -80,7 +83,7 @@ def run(method, cells, count, options):
 
 
 def study(options):
-    """All 32 cells with the default method, and the slides' figures."""
+    """All 32 cells with a stationary δ, and the slides' figures."""
     found = run("bayes", suite_cells(), options.realisations, options)
     for by in (["angle"], ["interaction"], ["regression"], ["roughness"], ["interaction", "angle"]):
         show(summarised(found, by))
@@ -132,6 +135,13 @@ def full(options):
         show(summarised(run(method, cells, options.full_realisations, options), FACTORS[:3]))
 
 
+def default(options):
+    """The default discrepancy beside the stationary one, on the same realisations."""
+    for method in ("default", "bayes"):
+        found = run(method, suite_cells(), options.default_realisations, options)
+        show(summarised(found.assign(model=method), "model"))
+
+
 def one_check(seed, *factors):
     problem, posterior = calibrated(Cell(*factors), seed)
     if posterior is None:
@@ -167,8 +177,9 @@ def checks(options):
 if __name__ == "__main__":
     command_line(
         __doc__,
-        {"study": study, "full": full, "checks": checks},
-        realisations=(15, "for each cell"),
+        {"study": study, "default": default, "full": full, "checks": checks},
+        realisations=(100, "for each cell"),
+        default_realisations=(2, "for each cell, in `default`"),
         full_realisations=(20, "for each cell, with method='full'"),
         checked=(20, "realisations of each cell to check"),
     )
