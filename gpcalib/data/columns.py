@@ -11,7 +11,7 @@ from torch import Tensor
 from gpcalib.data.names import Names, locate
 from gpcalib.data.tables import Table, TableLike, read_columns
 
-__all__ = ["NOT_POSITIVE", "Outputs", "Space", "read_log"]
+__all__ = ["NOT_POSITIVE", "Outputs", "Space", "name_mask", "read_log"]
 
 # Further outside the range than this share of it is most likely a slip in the units.
 _REACH = 0.5
@@ -30,8 +30,9 @@ def read_log(log: Names, names: Sequence[str]) -> tuple[str, ...]:
     return tuple(names[position] for position in locate(log, names, "log", "column"))
 
 
-def _mask(names: Sequence[str], log: Sequence[str], like: Tensor) -> Tensor:
-    return like.new_tensor([name in log for name in names], dtype=torch.bool)
+def name_mask(names: Sequence[str], some: Sequence[str], like: Tensor) -> Tensor:
+    """Which of the `names` are among `some`, on the device of `like`."""
+    return like.new_tensor([name in some for name in names], dtype=torch.bool)
 
 
 def _log_where(mask: Tensor, values: Tensor) -> Tensor:
@@ -96,7 +97,7 @@ class Space:
 
     @cached_property
     def is_log(self) -> Tensor:
-        return _mask(self.names, self.log, self.low)
+        return name_mask(self.names, self.log, self.low)
 
     @property
     def _origin(self) -> Tensor:
@@ -177,7 +178,7 @@ class Outputs:
     @classmethod
     def spanning(cls, names: tuple[str, ...], y: Tensor, log: Sequence[str] = ()) -> "Outputs":
         """NaN is ignored. A constant column is scaled by its own size."""
-        y = _log_where(_mask(names, log, y), y) if log else y
+        y = _log_where(name_mask(names, log, y), y) if log else y
         centre = y.nanmean(0)
         sd = ((y - centre).square().nansum(0) / (y.isfinite().sum(0) - 1)).sqrt()
         size = torch.where(centre == 0, 1.0, centre.abs())
@@ -186,11 +187,11 @@ class Outputs:
 
     @cached_property
     def is_log(self) -> Tensor:
-        return _mask(self.names, self.log, self.scale)
+        return name_mask(self.names, self.log, self.scale)
 
     def from_zero(self, names: Sequence[str]) -> "Outputs":
         """With some left uncentred, since centring would round their smallest values away."""
-        return replace(self, centre=self.centre * ~_mask(self.names, names, self.scale))
+        return replace(self, centre=self.centre * ~name_mask(self.names, names, self.scale))
 
     def to(self, device: torch.device) -> "Outputs":
         return replace(self, centre=self.centre.to(device), scale=self.scale.to(device))

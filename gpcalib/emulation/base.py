@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from gpcalib.data.columns import Outputs, Space
+from gpcalib.data.columns import Outputs, Space, name_mask
 from gpcalib.data.names import listing
 from gpcalib.emulation.gaussian_model import GaussianModel
 from gpcalib.kernels.kronecker import Cells, kronecker, outer, take
@@ -71,6 +71,10 @@ class Emulator(GaussianModel):
         self.input_space, self.parameter_space = input_space, parameter_space
         self.outputs, self.groups = outputs, groups
         self.bounds = torch.cat([input_space.bounds, parameter_space.bounds], -1)
+
+    @property
+    def is_log(self) -> Tensor:
+        return name_mask(self.responses, self.log_responses, self.scale)
 
     @property
     def exact(self) -> bool:

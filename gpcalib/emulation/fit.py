@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from gpytorch.kernels import Kernel
 
-from gpcalib.data.columns import NOT_POSITIVE, Outputs, Space, read_log
+from gpcalib.data.columns import NOT_POSITIVE, Outputs, Space, name_mask, read_log
 from gpcalib.data.names import Names, check_choice, check_distinct, listing, locate
 from gpcalib.data.tables import Table, TableLike, align, read_table
 from gpcalib.emulation.failures import refuse_codes, refuse_failures
@@ -74,7 +74,7 @@ def fit_emulator(
     choose = log is None and not plain and isinstance(kernel, str)
     stated = read_log(() if log is None else log, inputs.names + parameters.names + responses.names)
     for table in (inputs, parameters, responses):
-        logged = table.values.new_tensor([name in stated for name in table.names], dtype=torch.bool)
+        logged = name_mask(table.names, stated, table.values)
         table.refuse((table.values <= 0) & logged, NOT_POSITIVE)
     input_space, space = (
         Space.spanning(table.names, table.values).with_log(log_spaced(table) if choose else stated)

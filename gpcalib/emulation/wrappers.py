@@ -151,8 +151,7 @@ class WrappedEmulator(Emulator):
     def resembles(self, fingerprint: Tensor, tolerance: float) -> bool:
         """Whether the source now gives nearly these responses."""
         found = self.outputs.from_unit(self.survey(len(fingerprint)))
-        logged = found.new_tensor([name in self.log_responses for name in self.responses]) > 0
-        unit = fingerprint.abs().where(logged, self.scale)
+        unit = fingerprint.abs().where(self.is_log, self.scale)
         return bool(((found - fingerprint).abs() <= tolerance * unit).all())
 
     def check_unchanged(self) -> None:

@@ -178,13 +178,9 @@ class CalibrationModel(Tabular):
     @cached_property
     def positive(self) -> Tensor:
         """Which responses are known to be positive: those on a log scale, or that span decades."""
-        logged = [name in self.emulator.log_responses for name in self.responses]
-        known = torch.tensor(logged, device=self.device)
-        return (
-            known | (self.delta.proportional & self.delta.unstated)
-            if isinstance(self.delta, DriftDiscrepancy)
-            else known
-        )
+        if isinstance(self.delta, DriftDiscrepancy):
+            return self.emulator.is_log | (self.delta.proportional & self.delta.unstated)
+        return self.emulator.is_log
 
     @cached_property
     def log_errors(self) -> Tensor:

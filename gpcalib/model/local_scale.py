@@ -137,8 +137,7 @@ class LocalScale:
 
         logs = values.log()
         decades = logs.std(-1, correction=0).median(0).values
-        logged = values.new_tensor([name in emulator.log_responses for name in emulator.responses])
-        relative = (values > 0).all(-1).all(0) & ((decades > _DECADES) | (logged > 0))
+        relative = (values > 0).all(-1).all(0) & ((decades > _DECADES) | emulator.is_log)
         typical = logs.mean(-1, keepdim=True).exp()
         slopes = torch.where(relative[:, None], slopes * (typical / values).unsqueeze(1), slopes)
         curves = torch.where(relative[:, None], logs * typical, values)

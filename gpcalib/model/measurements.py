@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpcalib.data.columns import NOT_POSITIVE
+from gpcalib.data.columns import NOT_POSITIVE, name_mask
 from gpcalib.data.tables import (
     PerName,
     Table,
@@ -77,7 +77,7 @@ def read_measurements(
     settings.require_complete(kept)
     noise = read_per_cell(noise_sd, table, y, "noise_sd")
     noise.refuse((noise.values <= 0) & measured, "but it must be positive")
-    logged = measured.new_tensor([name in emulator.stated_log for name in table.names])
+    logged = name_mask(table.names, emulator.stated_log, measured)
     table.refuse((table.values <= 0) & logged, NOT_POSITIVE)
     covariance, sd = None, noise.values.nan_to_num()
     if noise_covariance is not None:

@@ -78,8 +78,7 @@ class DriftDiscrepancy(SeparableDiscrepancy):
         super().__init__(stated, local.emulator)
         self.local, self.simulations, emulator = local, len(local.free), local.emulator
         self.proportional = local.decades.isfinite()
-        logged = [name in emulator.log_responses for name in emulator.responses]
-        self.on_log_scale = self.proportional & self.proportional.new_tensor(logged)
+        self.on_log_scale = self.proportional & emulator.is_log
         self.floored = self.proportional & ~self.on_log_scale
         if self.has_correlation:
             self.spectrum = torch.linalg.eigvalsh(self.pattern)[[0, -1]]
