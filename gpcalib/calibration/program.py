@@ -63,9 +63,13 @@ class Program:
         self.unknowns, self.chunk = Unknowns(priors), cost.chunk(likelihood, extra)
 
     def __call__(self) -> Values:
+        return self.model.derived(self.sites())
+
+    def sites(self) -> Values:
+        """The same model without the derived sds, for a sampler that would discard them."""
         values = self._sample_unknowns()
         pyro.sample("measurements", _Observations(self, values), obs=self.readings.values)
-        return self.model.derived(values)
+        return values
 
     def log_likelihood(self, values: Values) -> Tensor:
         """Of the measurements and the terms' other data, up to a constant."""

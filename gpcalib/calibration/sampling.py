@@ -22,7 +22,7 @@ __all__ = ["Chains", "ManyChains", "sample"]
 
 SurrogateModel = Callable[[dict[str, Tensor]], Callable[[], Any]]
 
-_MAX_COPIES = 16
+_USUAL_COPIES, _MAX_COPIES = 4, 16
 _DRAWS_PER_COPY = 50  # effective ones; every chain must warm up, which more chains would not repay
 _TUNING_ESS = 400
 
@@ -127,8 +127,10 @@ class ManyChains(MCMCKernel):
 
 
 def _potential(model: Callable[[], Any], chunk: int) -> Potential:
-    batch = model.chunk if isinstance(model, Program) else None
-    return Potential(model, check_count(chunk, "chunk", 1, 2**30), batch)
+    chunk = check_count(chunk, "chunk", 1, 2**30)
+    if isinstance(model, Program):
+        return Potential(model.sites, chunk, model.chunk)
+    return Potential(model, chunk)
 
 
 @torch.no_grad()
@@ -149,10 +151,15 @@ def _converge(
         own = substream(seed, 0, len(exploration.draws))
         if sampler == "nuts":
             return NutsChains(potential, exploration, own, on_step)
-        most = max(1, min(_MAX_COPIES, ess // _DRAWS_PER_COPY, potential.batch // STARTS))
+        affordable = max(potential.batch // STARTS, min(potential.batch // 4, _USUAL_COPIES))
+        most = max(1, min(_MAX_COPIES, ess // _DRAWS_PER_COPY, affordable))
         stream, steering = Stream(own, potential.device), forces if surrogate else None
-        return BatchedChains(potential, exploration, copies or most, stream, steering, on_step)
+        return BatchedChains(
+            potential, exploration, copies or most, is_main, stream, steering, on_step
+        )
 
+    is_main = torch.zeros(potential.size, dtype=torch.bool, device=potential.device)
+    is_main[potential.sites["theta"].columns if "theta" in potential.sites else slice(None)] = True
     labels = [name for name, site in potential.sites.items() for _ in range(site.value.numel())]
     main = [name == "theta" or "theta" not in labels for name in labels]
     options = labels, torch.tensor(main, device=potential.device), ess, seed, on_step

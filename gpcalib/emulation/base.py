@@ -12,9 +12,10 @@ from gpcalib.data.names import listing
 from gpcalib.emulation.gaussian_model import GaussianModel
 from gpcalib.kernels.kronecker import Cells, kronecker, outer, take
 from gpcalib.numerics.differences import Steps
+from gpcalib.numerics.linalg import eye_like
 from gpcalib.numerics.random import sobol
 
-__all__ = ["Emulator", "Moments", "beside"]
+__all__ = ["Emulator", "Moments", "Moves", "beside"]
 
 
 class Moments(NamedTuple):
@@ -37,6 +38,13 @@ class Moments(NamedTuple):
         k, n = self.mean.shape[-2:]
         row, column = (cells.response * n + cells.setting for cells in (rows, columns))
         return take(self.dense.flatten(-2), row[..., None] * (k * n) + column[:, None])
+
+
+class Moves(NamedTuple):
+    """The parameters by which slopes are wanted, and every parameter's finite difference."""
+
+    parameters: list[int]
+    step: Tensor  # ... x r, on the unit scale
 
 
 def beside(x: Tensor, theta: Tensor) -> tuple[Tensor, Tensor]:
@@ -99,6 +107,17 @@ class Emulator(GaussianModel):
     def mean(self, x: Tensor, theta: Tensor, responses: Sequence[int]) -> Tensor:
         """`moments(...).mean`, where that can be had for less."""
         return self.moments(x, theta, responses).mean
+
+    def slopes(
+        self, x: Tensor, theta: Tensor, responses: Sequence[int], mean: Tensor, moves: Moves
+    ) -> Tensor:
+        """Of the `mean` at one θ, by each parameter that `moves`: `... x moves x k x n`."""
+        step = moves.step.unsqueeze(-2)
+        step = torch.where(theta + step > 1, -step, step).mT  # the source may be undefined beyond
+        moved = (theta + step * eye_like(theta))[..., moves.parameters, None, :]
+        ahead = self.mean(x if x.dim() == 2 else x.unsqueeze(-3), moved, responses)
+        change = (ahead - mean.unsqueeze(-3)).nan_to_num(0, 0, 0)
+        return change / step[..., moves.parameters, :, None]
 
     def spread_points(self, count: int) -> Tensor:
         """Always the same ones, spread evenly over the simulated ranges, on the unit scale."""

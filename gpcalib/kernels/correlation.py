@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gpcalib.numerics.linalg import LOG2_E, under_torch_func
 
-__all__ = ["FAMILIES", "check_family", "correlation"]
+__all__ = ["FAMILIES", "check_family", "correlation", "correlation_slopes"]
 
 
 _SERIES_BELOW = 1e-8  # a squared distance under which Matérn's series is exact to rounding
@@ -53,7 +53,13 @@ def _rbf(squared: Tensor) -> Tensor:
     return squared.clamp_max(400).mul(-0.5 * LOG2_E).exp2()
 
 
+def _matern52_rate(squared: Tensor) -> Tensor:
+    distance = (5 * squared.clamp(_SERIES_BELOW**2, 1e4)).sqrt()
+    return (1 + distance) * (math.log2(5 / 3) - LOG2_E * distance).exp2()
+
+
 FAMILIES = {"rbf": _rbf, "matern52": _matern52}
+_RATES = {"rbf": _rbf, "matern52": _matern52_rate}  # −2 dR/ds²
 
 
 def check_family(kernel: object) -> str:
@@ -70,9 +76,33 @@ def correlation(family: str, left: Tensor, right: Tensor, lengthscale: Tensor) -
     """
     if left.shape[-1] == 0:
         return left.new_ones(left.shape[-2], right.shape[-2])
+    return FAMILIES[family](_squared_distances(left, right, lengthscale))
+
+
+def correlation_slopes(
+    family: str, left: Tensor, right: Tensor, lengthscale: Tensor, weights: Tensor
+) -> Tensor:
+    """The derivatives of R @ `weights` by each coordinate of points `... x d`: `... x d x columns`.
+
+    `right` is `n' x d`, and `weights` is `... x n' x columns`.
+    """
+    points = left.reshape(-1, left.shape[-1])
+    rates = _RATES[family](_squared_distances(points, right, lengthscale))
+    rates, powers = rates.view(*left.shape[:-1], -1), torch.cat([right[:, :1] ** 0, right], -1)
+    # Of the three factors, the two that make the smaller array are multiplied first.
+    if rates.numel() < weights.numel():
+        sums = torch.einsum("...pi,...ic->...pc", rates.unsqueeze(-2) * powers.mT, weights)
+    else:
+        spread = (powers.unsqueeze(-1) * weights.unsqueeze(-2)).flatten(-2)
+        sums = torch.einsum("...i,...ic->...c", rates, spread).unflatten(-1, (powers.shape[-1], -1))
+    towards = sums[..., 1:, :] - left.unsqueeze(-1) * sums[..., :1, :]
+    return towards / lengthscale.square().unsqueeze(-1)
+
+
+def _squared_distances(left: Tensor, right: Tensor, lengthscale: Tensor) -> Tensor:
     weight = lengthscale.pow(-2).unsqueeze(-2)
     if left.shape[-1] == 1:
-        return FAMILIES[family]((left - right.mT).square() * weight)
+        return (left - right.mT).square() * weight
     # Centring limits the cancellation in |a|² − 2a·b + |b|², which one product computes.
     centre = right[..., :1, :].detach()
     left, right = left - centre, right - centre
@@ -80,4 +110,4 @@ def correlation(family: str, left: Tensor, right: Tensor, lengthscale: Tensor) -
     near, far = (weighted * left).sum(-1, True), (right.square() * weight).sum(-1, True)
     right = right.expand(*far.shape[:-1], -1)
     rows = torch.cat([-2 * weighted, near, torch.ones_like(near)], -1)
-    return FAMILIES[family](rows @ torch.cat([right, torch.ones_like(far), far], -1).mT)
+    return rows @ torch.cat([right, torch.ones_like(far), far], -1).mT

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpcalib.emulation.base import Emulator, Moments
+from gpcalib.emulation.base import Emulator, Moments, Moves
 from gpcalib.kernels.kronecker import take
 from gpcalib.model.term import Grid
 from gpcalib.numerics.batching import chunk_size, in_chunks
@@ -66,9 +66,9 @@ class LocalScale:
 
     def slopes(self, grid: Grid) -> Tensor:
         """η's slope times the range, for each uncertain parameter: `... x r x k x n`."""
-        return grid.once("slopes", self._differences)
+        return grid.once("slopes", self._slopes)
 
-    def _differences(self, grid: Grid) -> Tensor:
+    def _slopes(self, grid: Grid) -> Tensor:
         emulator, space, theta = self.emulator, self.emulator.parameter_space, grid.theta
         unit = space.to_unit(theta)
         reach = self.range * torch.where(self.logarithmic, theta, 1.0) / space.stretch(theta)
@@ -76,11 +76,9 @@ class LocalScale:
         if (steps := emulator.steps) is not None:
             own = slice(len(emulator.input_space), None)
             step = torch.where(steps.smooth[own], step, steps.size[own])
-        step = torch.where(unit + step > 1, -step, step)  # the source may be undefined beyond
-        moved = (unit.unsqueeze(-2) + torch.diag_embed(step))[..., self.free, None, :]
-        x = grid.x if grid.x.dim() == 2 else grid.x.unsqueeze(-3)
-        change = emulator.mean(x, moved, grid.responses.tolist()) - grid.simulated.unsqueeze(-3)
-        return change.nan_to_num(0, 0, 0) * (reach / step)[..., self.free, None, None]
+        moves, responses = Moves(self.free, step), grid.responses.tolist()
+        slopes = emulator.slopes(grid.x, unit.unsqueeze(-2), responses, grid.simulated, moves)
+        return slopes * reach[..., self.free, None, None]
 
     def everywhere(self, grid: Grid) -> Grid:
         """The same responses and θ, at settings that are spread evenly over the inputs' ranges."""

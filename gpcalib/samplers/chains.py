@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from gpcalib.numerics.random import Stream
-from gpcalib.samplers.exploration import Exploration, missed_mass
+from gpcalib.samplers.exploration import Exploration
 from gpcalib.samplers.hamiltonian import trajectory
-from gpcalib.samplers.mixture import Mixture, fit_mixture, resolve_modes
+from gpcalib.samplers.jumps import Jumps
 from gpcalib.samplers.target import Target
 
 __all__ = ["STARTS", "BatchedChains", "Surrogate"]
@@ -22,30 +21,25 @@ STARTS = 16
 _WARM_UP = 6  # steps; the starts are already near the posterior
 _JUMPS_AHEAD = 512  # proposals evaluated in one batch
 _PILOTS, _PILOT_JUMPS = 2, 1536  # refits before the first draw, and the proposals behind each
+_FLOW_PILOTS, _FLOW_GAIN = (
+    8,
+    1.15,
+)  # a flow gets more, while each raises the acceptance by this much
+_FAIR_RATE = 0.75  # of the overall acceptance: a flow with less has failed, as among separate modes
 _HOPELESS_RATE, _AMPLE_RATE = 0.05, 0.5  # of acceptance; a refit helps only between them
-_EVEN_SHARE = 0.25  # of the proposals, which go to all the modes alike
 _MAX_JUMPS = 20  # in one step, in few dimensions
+_JUMPS_PER_NUDGE = 3
+_FIRST_FLOW_JUMPS, _MAX_FLOW_JUMPS = 3, 10
 _MAX_LEAPFROGS = 48
 _TRAJECTORY_LENGTH = 2.0  # in posterior sds, about a third of a Gaussian's orbit
 _ACCEPTANCE = 0.72  # a little above the optimum of 0.65, for narrow necks
-_SURROGATE_ERROR = 0.6  # nats
+_SURROGATE_ERROR = 1.0  # nats
 _REFIT_DRAWS = 3072
 _ACCEPTED_PER_STEP = 0.7  # jumps, at which successive draws are nearly independent
 _MANY_DIMENSIONS = 16  # from which a mixture leaves chains stranded in the tails
 _FIRST_TUNING, _RETUNING = 160, 64  # trajectories over all the chains, to set the step size
 _LOG_STEPS = -7.0, 0.3  # in posterior sds; a Gaussian's leapfrog is unstable beyond 2
 _SURROGATE_TRIALS = 64
-
-
-def _proposal(points: Tensor, modes: Mixture) -> Mixture:
-    """Where there are modes, each gets a fair trial however light the draws so far make it."""
-    mixture = fit_mixture(points, modes)
-    if len(modes) == 1:
-        return mixture
-    mode = modes.log_components(mixture.centre).argmax(-1)
-    weight = mixture.log_weight.exp()
-    even = weight / mode.bincount(weight)[mode] / len(mode.unique())
-    return replace(mixture, log_weight=weight.lerp(even, _EVEN_SHARE).log())
 
 
 class BatchedChains:
@@ -62,42 +56,56 @@ class BatchedChains:
         target: Target,
         exploration: Exploration,
         copies: int,
+        main: Tensor,
         stream: Stream,
         surrogate: Surrogate | None,
         on_step: Callable[[], object],
     ) -> None:
-        self.populations, self.on_step = exploration.populations, on_step
+        self.on_step = on_step
         self.target, self.stream, self.surrogate = target, stream, surrogate
-        self.particles, self.mixture = (
-            exploration.draws,
-            _proposal(exploration.draws, exploration.modes),
-        )
-        self.modes = self.explored_modes = exploration.modes
+        self.particles, self.proposal = exploration.draws, Jumps(exploration, main, stream)
         self.count, self.jumps = STARTS * copies, 1
         self.hamiltonian, self.log_step, self.forces = False, 0.0, target
+        self.acceptance = _ACCEPTANCE
         self.history: list[Tensor] = []
-        self._pending: list[tuple[Tensor, Tensor]] = []
+        self._pending: list[tuple[Tensor, ...]] = []
         starts = stream.resample(self.particles.new_zeros(len(self.particles)), STARTS)
         self.state = self._states(self.particles[starts]).repeat_interleave(copies, 0)
-        trial = max(4, _JUMPS_AHEAD // self.count)
-        rate = self._pilot(trial)
-        # Tempered particles are too few and too closely related to show the tails well.
-        for _ in range(_PILOTS):
-            if len(self.modes) == 1 and not _HOPELESS_RATE < rate < _AMPLE_RATE:
-                break
-            self._pilot(max(trial, _PILOT_JUMPS // self.count))
-            self._refit()
-            rate = self._pilot(trial)
+        rate = self._learn()
         self.history.clear()
         self.work_harder(_ACCEPTED_PER_STEP / max(rate, 1e-3))
 
-    def _pilot(self, jumps: int) -> float:
-        """The share of some jumps that were accepted."""
-        accepted = 0.0
-        for _ in range(jumps):
-            accepted += float(self._jump().double().mean())
+    def _learn(self) -> float:
+        """Improve the proposal, and return the share of its jumps that are accepted.
+
+        Tempered particles are too few and too closely related to show the tails well.
+        """
+        proposal, (rate, _) = self.proposal, self._pilot(_JUMPS_AHEAD)
+        if len(proposal.modes) == 1 and rate >= _AMPLE_RATE:
+            return rate
+        self._pilot(_PILOT_JUMPS - _JUMPS_AHEAD)
+        for number in range(1, _FLOW_PILOTS + 1):
+            self._refit(mixture=number <= _PILOTS, flow=rate < _AMPLE_RATE)
+            before, (rate, flow_helps) = rate, self._pilot(_PILOT_JUMPS)
+            if number >= _PILOTS and proposal.flow is not None and not flow_helps:
+                proposal.give_up_flow()
+                self._refit(mixture=True, flow=False)
+                return self._pilot(_JUMPS_AHEAD)[0]
+            has_settled = rate >= _AMPLE_RATE or proposal.flow is None
+            has_settled |= number > _PILOTS and not max(_HOPELESS_RATE, _FLOW_GAIN * before) < rate
+            if has_settled and (number >= _PILOTS or len(proposal.modes) == 1):
+                break
+        return rate
+
+    def _pilot(self, proposals: int) -> tuple[float, bool]:
+        """The share of some jumps that were accepted, and whether the flow's did their part."""
+        outcomes = []
+        for _ in range(max(4, proposals // self.count)):
+            outcomes.append(self._jump())
             self.history.append(self.position)
-        return accepted / jumps
+        accepted, flowed = map(torch.cat, zip(*outcomes, strict=True))
+        rate = accepted.double().mean()
+        return float(rate), bool(accepted[flowed].double().mean() > _FAIR_RATE * rate)
 
     @property
     def position(self) -> Tensor:
@@ -124,17 +132,20 @@ class BatchedChains:
         return draws.unflatten(0, (STARTS, -1))
 
     def adapt(self, round_: int, shortfall: float) -> None:
-        self._refit()
+        self._refit(mixture=True, flow=self.proposal.flow is not None)
         self.work_harder(min(max(shortfall / 3, 1), 3) * (1 + round_ / 2))
 
     def missed(self) -> float:
-        return missed_mass(self.modes, self.populations, self._visited())
+        return self.proposal.missed(self._visited())
 
     def step(self) -> None:
         for _ in range(self.jumps):
             self._jump()
         if self.hamiltonian:
             self._follow_trajectory()
+        elif self.proposal.flow is not None:
+            for _ in range(math.ceil(self.jumps / _JUMPS_PER_NUDGE)):
+                self._try(*self.proposal.nudge(self.position))
         self.history.append(self.position)
         self.on_step()
 
@@ -143,11 +154,12 @@ class BatchedChains:
         visited = torch.stack(self.history[len(self.history) // 4 :], 1).flatten(0, 1)
         return visited[:: math.ceil(len(visited) / _REFIT_DRAWS)]
 
-    def _refit(self) -> None:
-        """Learn from the chains so far. The particles stay in, so that no mode is forgotten."""
-        points = torch.cat([self._visited(), self.particles])
-        self.modes = resolve_modes(points, self.explored_modes)
-        self.mixture = _proposal(points, self.modes)
+    def _refit(self, *, mixture: bool, flow: bool) -> None:
+        """Learn from the chains so far."""
+        if mixture:
+            self.proposal.refit_mixture(self._visited())
+        if flow:
+            self.proposal.refit_flow()
         self.state = self._states(self.position)
         self._pending.clear()
         if self.hamiltonian:
@@ -160,9 +172,10 @@ class BatchedChains:
         dimensions, where they leave chains stranded.
         """
         self.jumps = max(self.jumps, round(self.jumps * times))
-        if self.hamiltonian or self.jumps > _MAX_JUMPS / (
-            1 + (self.target.size / _MANY_DIMENSIONS) ** 3
-        ):
+        most = _MAX_JUMPS / (1 + (self.target.size / _MANY_DIMENSIONS) ** 3)
+        if self.proposal.flow is not None:
+            most = _MAX_FLOW_JUMPS if self.history else _FIRST_FLOW_JUMPS
+        if self.hamiltonian or self.jumps > most:
             self.jumps = 1
             if not self.hamiltonian:
                 self.hamiltonian, self.log_step = True, -0.25 * math.log(self.target.size)
@@ -175,27 +188,30 @@ class BatchedChains:
             sample = self.particles[:: len(self.particles) // _SURROGATE_TRIALS]
             _, exact, values = self.target(sample)
             cheap = self.surrogate(values)
-            if (exact - cheap(sample).log_likelihood).std() < _SURROGATE_ERROR:
-                self.forces = cheap
+            if (error := (exact - cheap(sample).log_likelihood).std()) < _SURROGATE_ERROR:
+                # Even the shortest steps would leave that error to be tested.
+                self.forces, self.acceptance = cheap, _ACCEPTANCE * math.erfc(error / 2.5)
 
     def _states(self, z: Tensor) -> Tensor:
-        """Rows of: the log density, its excess over the mixture's, z, and the target's values."""
+        """Rows of: the log density, its excess over the proposal's, z, and the target's values."""
         found = self.target(z)
-        excess = found.log_density - self.mixture.log_prob(z)
+        self.proposal.note(z, found.log_density)
+        excess = found.log_density - self.proposal.log_prob(z)
         return torch.cat([found.log_density[:, None], excess[:, None], z, found.values], -1)
 
-    def _jump(self) -> Tensor:
+    def _jump(self) -> tuple[Tensor, Tensor]:
+        """Which chains accepted, and which had their proposal from the flow."""
         if not self._pending:
             # These proposals do not depend on the state, so many steps share one evaluation.
-            count = self.count * math.ceil(_JUMPS_AHEAD / self.count)
-            trials = self._states(self.mixture.sample(count, self.stream))
+            z, flowed = self.proposal.sample(self.count * math.ceil(_JUMPS_AHEAD / self.count))
+            trials = self._states(z)
             thresholds = trials[:, 1] - self.stream.uniform(len(trials)).log()
-            pairs = zip(trials.split(self.count), thresholds.split(self.count), strict=True)
-            self._pending = list(pairs)
-        trial, threshold = self._pending.pop()
+            parts = (each.split(self.count) for each in (trials, thresholds, flowed))
+            self._pending = list(zip(*parts, strict=True))
+        trial, threshold, flowed = self._pending.pop()
         accept = self.state[:, 1] < threshold
         self.state = torch.where(accept[:, None], trial, self.state)
-        return accept
+        return accept, flowed
 
     def _follow_trajectory(self) -> float:
         """One in every chain; returns the mean acceptance probability."""
@@ -203,10 +219,14 @@ class BatchedChains:
         leapfrogs = min(math.ceil(_TRAJECTORY_LENGTH / step), _MAX_LEAPFROGS)
         # Unequal steps let a chain out of narrow necks, and avoid periodic orbits.
         steps = step * (1.2 - self.stream.uniform(self.count, 1).square())
-        z, factor = self.position, self.mixture.within_factor()
+        z, factor = self.position, self.proposal.mixture.within_factor()
         z, gain = trajectory(
             lambda here: self.forces(here).log_density, z, factor, steps, leapfrogs, self.stream
         )
+        return self._try(z, gain)
+
+    def _try(self, z: Tensor, gain: Tensor) -> float:
+        """A Metropolis test of each chain's own proposal, with Hastings's correction `gain`."""
         trial = self._states(z)
         chance = (gain + trial[:, 0] - self.state[:, 0]).nan_to_num(-math.inf).clamp_max(0).exp()
         accept = self.stream.uniform(self.count) < chance
@@ -215,5 +235,5 @@ class BatchedChains:
 
     def _tune(self, rounds: int) -> None:
         for index in range(rounds):
-            self.log_step += 2 * (self._follow_trajectory() - _ACCEPTANCE) / (1 + index / 3)
+            self.log_step += 2 * (self._follow_trajectory() - self.acceptance) / (1 + index / 3)
             self.log_step = min(max(self.log_step, _LOG_STEPS[0]), _LOG_STEPS[1])

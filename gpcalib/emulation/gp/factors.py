@@ -42,7 +42,11 @@ class DenseFactor:
         """rᵀW for new points whose correlation with the runs is r."""
         if not _foldable(by_x, by_theta, weights):
             return (by_x * by_theta) @ weights
-        return _along(by_theta, by_x.mT.unsqueeze(-1) * weights.unsqueeze(-2))
+        return _along(by_theta, self.fold(by_x, weights))
+
+    def fold(self, by_x: Tensor, weights: Tensor) -> Tensor:
+        """What each run's correlation in θ multiplies in rᵀW: `... x runs x n x columns`."""
+        return by_x.mT.unsqueeze(-1) * weights.unsqueeze(-2)
 
     def explained(self, by_x: Tensor, by_theta: Tensor) -> Tensor:
         """rᵀ(R + gI)⁻¹r."""
@@ -93,13 +97,17 @@ class CrossedFactor:
         return self._rotate(scaled, self.basis_theta, self.basis_x).flatten(-3, -2)
 
     def project(self, by_x: Tensor, by_theta: Tensor, weights: Tensor) -> Tensor:
-        lines = weights.unflatten(0, (by_theta.shape[-1], -1))
         if _foldable(by_x, by_theta, weights):
-            return _along(by_theta, by_x @ lines)
+            return _along(by_theta, self.fold(by_x, weights))
+        lines = weights.unflatten(0, (by_theta.shape[-1], -1))
         lines = (by_theta @ lines.flatten(1)).unflatten(-1, lines.shape[1:])
         if by_theta.shape[-2] == 1:
             return by_x @ lines.squeeze(-3)
         return (by_x.unsqueeze(-1) * lines).sum(-2)
+
+    def fold(self, by_x: Tensor, weights: Tensor) -> Tensor:
+        lines = weights.unflatten(0, (-1, by_x.shape[-1]))
+        return torch.einsum("...na,tac->...tnc", by_x, lines)
 
     def explained(self, by_x: Tensor, by_theta: Tensor) -> Tensor:
         along_x, along_theta = by_x @ self.basis_x, by_theta @ self.basis_theta

@@ -1,6 +1,6 @@
 """The emulator that `fit_emulator` returns."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import pandas as pd
@@ -11,9 +11,10 @@ from torch import Tensor
 
 from gpcalib.data.columns import Outputs, Space
 from gpcalib.data.names import listing
-from gpcalib.emulation.base import Emulator, Moments
+from gpcalib.emulation.base import Emulator, Moments, Moves
 from gpcalib.emulation.gaussian_model import GaussianModel
 from gpcalib.emulation.gp.estimation import Group, Recipe, Training, condition, estimate
+from gpcalib.emulation.gp.process import Process
 from gpcalib.emulation.gp.runs import distinct_rows
 from gpcalib.emulation.validation import CrossValidation
 from gpcalib.kernels.separable import SeparableKernel
@@ -28,6 +29,21 @@ class Labels(NamedTuple):
     input_space: Space
     parameter_space: Space
     outputs: Outputs
+
+
+class _Needed(NamedTuple):
+    """The groups that hold some responses."""
+
+    fits: list[Group]
+    columns: list[list[int]]  # the responses' places in each group
+    position: list[int]  # each response's place among those columns, laid end to end
+    group: list[int]
+
+    def gather(self, method: Callable[..., Tensor], x: Tensor, theta: Tensor) -> Tensor:
+        """A method of each `Process`, as `... x responses x settings`."""
+        pairs = zip(self.fits, self.columns, strict=True)
+        parts = [method(fit.process, x, theta, columns).mT for fit, columns in pairs]
+        return torch.cat(parts, -2)[..., self.position, :]
 
 
 class GroupKernel(torch.nn.Module):
@@ -89,17 +105,30 @@ class FittedEmulator(Emulator, GP):
     def _kernel_values(self) -> Tensor:
         return torch.cat([value.flatten() for value in self.kernels.state_dict().values()])
 
-    def _needed(self, responses: Sequence[int]) -> tuple[list[Group], list[int], list[int]]:
-        """The groups that hold `responses`, and where each response lies in and among them."""
-        fits = [fit for fit in self.fits if not set(fit.responses).isdisjoint(responses)]
-        stacked = [(j, number) for number, fit in enumerate(fits) for j in fit.responses]
-        place = {j: (position, number) for position, (j, number) in enumerate(stacked)}
-        return fits, [place[j][0] for j in responses], [place[j][1] for j in responses]
+    def _needed(self, responses: Sequence[int]) -> _Needed:
+        wanted = set(responses)
+        fits = [fit for fit in self.fits if not wanted.isdisjoint(fit.responses)]
+        columns = [[i for i, j in enumerate(fit.responses) if j in wanted] for fit in fits]
+        stacked = [(j, g) for g, fit in enumerate(fits) for j in fit.responses if j in wanted]
+        place = {j: (position, group) for position, (j, group) in enumerate(stacked)}
+        return _Needed(fits, columns, *([place[j][i] for j in responses] for i in range(2)))
 
     def mean(self, x: Tensor, theta: Tensor, responses: Sequence[int]) -> Tensor:
-        fits, position, _ = self._needed(responses)
-        fitted = torch.cat([fit.process.mean(x, theta).mT for fit in fits], -2)
-        return self._linear(fitted[..., position, :], responses)[0]
+        fitted = self._needed(responses).gather(Process.mean, x, theta)
+        return self._linear(fitted, responses)[0]
+
+    def slopes(
+        self, x: Tensor, theta: Tensor, responses: Sequence[int], mean: Tensor, moves: Moves
+    ) -> Tensor:
+        """Of the fitted mean, though `mean` may be from sampled hyperparameters."""
+        if not isinstance(self.recipe.kernel, str):
+            return super().slopes(x, theta, responses, self.mean(x, theta, responses), moves)
+        slopes = self._needed(responses).gather(Process.slopes, x, theta)
+        slopes = slopes[..., moves.parameters, :, :]
+        if not self.log_responses:
+            return slopes
+        own, linear = self.fitted_outputs.select(responses), self.outputs.select(responses)
+        return slopes * (own.stretch(linear.from_unit(mean.mT)) / linear.scale).mT.unsqueeze(-3)
 
     def _linear(self, fitted: Tensor, responses: Sequence[int]) -> tuple[Tensor, Tensor | None]:
         """A mean `... x k x n` off any log scales, and what that multiplies small errors by."""
@@ -111,16 +140,17 @@ class FittedEmulator(Emulator, GP):
     def moments(
         self, x: Tensor, theta: Tensor, responses: Sequence[int], *, nugget: bool = True
     ) -> Moments:
-        fits, position, group = self._needed(responses)
-        total = sum(len(fit.responses) for fit in fits)
+        fits, columns, position, group = self._needed(responses)
+        total = sum(map(len, columns))
         same = (x.unsqueeze(-2) == x.unsqueeze(-3)).all(-1)
         means, spatials, rows, before = [], [], [], 0
-        for fit in fits:
-            mean, spatial = fit.process.predict(x, theta)
+        for fit, own in zip(fits, columns, strict=True):
+            mean, spatial = fit.process.predict(x, theta, own)
             if nugget and not self.recipe.stochastic:
                 spatial = spatial + fit.process.nugget[..., None, None] * same
-            after = before + len(fit.responses)
-            rows.append(torch.nn.functional.pad(fit.sigma, (before, total - after)))
+            after = before + len(own)
+            sigma = fit.sigma[..., own, :][..., own]
+            rows.append(torch.nn.functional.pad(sigma, (before, total - after)))
             means.append(mean.mT)
             spatials.append(spatial)
             before = after
@@ -143,13 +173,13 @@ class FittedEmulator(Emulator, GP):
                 return len(runs.theta) + (len(runs.x) + settings) * fit.process.weights.shape[-1]
             return len(runs.theta) * settings
 
-        fits = self._needed(responses)[0]
+        fits = self._needed(responses).fits
         return max(map(held, fits)) + len(fits) * settings**2
 
     def mean_cost(self, settings: int, responses: Sequence[int]) -> int:
-        runs = sum(len(fit.process.runs.theta) for fit in self._needed(responses)[0])
+        runs = max(len(fit.process.runs.theta) for fit in self._needed(responses).fits)
         shared = isinstance(self.recipe.kernel, str)  # by all the settings
-        return runs * (1 if shared else settings) + settings * len(responses)
+        return (runs // 8 if shared else runs * settings) + settings * len(responses)
 
     def work(self, settings: int, responses: Sequence[int]) -> float:
         def each(fit: Group) -> float:
@@ -157,7 +187,7 @@ class FittedEmulator(Emulator, GP):
             solved = runs * (1 if fit.process.runs.crossed else settings)
             return settings**2 + 2 * runs + solved * (1 + runs / 100)
 
-        return sum(map(each, self._needed(responses)[0]))
+        return sum(map(each, self._needed(responses).fits))
 
     def noise_variance(self) -> Tensor:
         variance = torch.zeros_like(self.scale)
@@ -198,7 +228,7 @@ class FittedEmulator(Emulator, GP):
         kept = self._positions(idcs)
         labels = self.labels._replace(outputs=self.fitted_outputs.select(kept))
         runs, fits = self.runs._replace(y=self.runs.y[:, kept]), []
-        for fit in self._needed(kept)[0]:
+        for fit in self._needed(kept).fits:
             inside = [i for i, j in enumerate(fit.responses) if j in kept]
             members = [kept.index(fit.responses[i]) for i in inside]
             process = condition(runs, self.recipe, members, fit.process.raw)

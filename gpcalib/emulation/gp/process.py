@@ -4,12 +4,16 @@ import torch
 from torch import Tensor
 
 from gpcalib.emulation.gp.factors import CrossedFactor, DenseFactor
-from gpcalib.emulation.gp.families import Family
+from gpcalib.emulation.gp.families import Family, ProductFamily
 from gpcalib.emulation.gp.runs import Runs
+from gpcalib.kernels.correlation import correlation, correlation_slopes
 from gpcalib.numerics.batching import chunk_size
 from gpcalib.numerics.linalg import cholesky, eye_like, half_log_det, inverse_root
 
 __all__ = ["Process", "loss_and_gradient"]
+
+Columns = list[int] | slice
+_ALL = slice(None)
 
 # Keeps the logarithm finite for a response that the mean fits exactly.
 _SCATTER_FLOOR = 1e-24
@@ -60,22 +64,41 @@ class Process:
         """The same for all the responses together, from the scatter's Cholesky factor."""
         return self.runs.dof * half_log_det(root) + self.size * self.half_log_det
 
-    def mean(self, x: Tensor, theta: Tensor) -> Tensor:
-        """`... x n x k`."""
+    def mean(self, x: Tensor, theta: Tensor, columns: Columns = _ALL) -> Tensor:
+        """`... x n x k`, for k `columns` of the responses."""
         cross = self.family.parts(self.raw[..., :-1], (x, theta), self.points)
         basis = self.runs.basis_at(x, theta)
-        trend = basis @ self.coefficients[..., : basis.shape[-1], :]
-        return trend + self.factor.project(*cross, self.weights[..., : self.size])
+        trend = basis @ self.coefficients[..., : basis.shape[-1], columns]
+        return trend + self.factor.project(*cross, self.weights[..., : self.size][..., columns])
 
-    def predict(self, x: Tensor, theta: Tensor) -> tuple[Tensor, Tensor]:
+    def slopes(self, x: Tensor, theta: Tensor, columns: Columns = _ALL) -> Tensor:
+        """Of the mean at one θ, by each parameter: `... x r x n x k`."""
+        assert isinstance(self.family, ProductFamily)
+        name, runs = self.family.kernel.family, self.runs
+        for_x, for_theta = self.raw[:-1].exp().split(self.family.sizes)
+        by_x = correlation(name, x, runs.x, for_x)
+        folded = self.factor.fold(by_x, self.weights[:, : self.size][:, columns])
+        slopes = correlation_slopes(
+            name, theta[..., 0, :], runs.theta, for_theta, folded.flatten(-2)
+        )
+        slopes = slopes.unflatten(-1, folded.shape[-2:])
+        if runs.mean == "constant":
+            return slopes
+        trend = slopes.new_zeros(1 + sum(self.family.sizes), self.size)
+        trend[runs.terms] = self.coefficients[: len(runs.terms)]
+        return slopes + trend[-len(for_theta) :, None, columns]
+
+    def predict(self, x: Tensor, theta: Tensor, columns: Columns = _ALL) -> tuple[Tensor, Tensor]:
         """The mean, and the `... x n x n` matrix that multiplies Σ, without the nugget."""
         raw = self.raw[..., :-1]
         cross = self.family.parts(raw, (x, theta), self.points)
         basis = self.runs.basis_at(x, theta)
         terms = basis.shape[-1]
-        projected = self.factor.project(*cross, self.weights)
-        mean = basis @ self.coefficients[..., :terms, :] + projected[..., : self.size]
-        trend_error = basis @ self.trend_root[..., :terms, :] - projected[..., self.size :]
+        own, of_trend = self.weights.tensor_split([self.size], -1)
+        projected = self.factor.project(*cross, torch.cat([own := own[..., columns], of_trend], -1))
+        mean, trend_error = projected.tensor_split([own.shape[-1]], -1)
+        mean = mean + basis @ self.coefficients[..., :terms, columns]
+        trend_error = basis @ self.trend_root[..., :terms, :] - trend_error
         left = self.family.among(raw, (x, theta)) - self.factor.explained(*cross)
         if trend_error.shape[-1] > 1:
             return mean, left + trend_error @ trend_error.mT
