@@ -21,11 +21,8 @@ from gpcalib.model.likelihood import Likelihood
 from gpcalib.model.measurements import Measurements, Readings, Tables, unknown_offset
 from gpcalib.model.priors import Prior, Unknowns, Values
 from gpcalib.numerics.batching import in_chunks
-from gpcalib.numerics.gaussian import Gaussian
 
 __all__ = ["Program"]
-
-_HELD_PER_ENTRY = 4  # numbers, where the likelihood needs no matrix
 
 
 class Program:
@@ -51,12 +48,7 @@ class Program:
         if method == "modular":
             estimates = Module2(likelihood).estimate(self.data)
             priors |= {name: Prior(v.tolist(), model.device) for name, v in estimates.items()}
-        self.sampled = None
-        extra = (
-            _HELD_PER_ENTRY * len(design.response) - likelihood.layout.matrix_size
-            if likelihood.independent
-            else 0
-        )
+        self.sampled, extra = None, 0
         if method == "full":
             self.sampled = SampledEmulator(model.emulator, design.responses)
             priors, extra = priors | self.sampled.priors, self.sampled.cost
@@ -93,15 +85,12 @@ class Program:
 
     def surrogate(self, draws: Values) -> Callable[[], None]:
         """The program with the emulator's covariance, its costliest part, held at its average."""
-        likelihood, layout = self.likelihood, self.likelihood.layout
-        average = average_emulator(likelihood, draws["theta"]).covariance
+        cheap = self.likelihood.holding(
+            average_emulator(self.likelihood, draws["theta"]).covariance
+        )
 
         def run() -> None:
-            values = self._sample_unknowns()
-            grid = likelihood.simulate(values["theta"])
-            mean, errors = likelihood.mean(values, grid), likelihood.errors(values, grid, layout)
-            gaussian = Gaussian(layout.read(mean), average + errors)
-            pyro.factor("measurements", likelihood.score(self.data, values, grid, gaussian).sum(-1))
+            pyro.factor("measurements", cheap.log_prob(self.data, self._sample_unknowns()))
 
         return run
 

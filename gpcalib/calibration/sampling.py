@@ -12,7 +12,7 @@ from gpcalib.calibration.nuts import NutsChains
 from gpcalib.calibration.potential import Potential
 from gpcalib.calibration.program import Program
 from gpcalib.data.names import check_choice, check_count
-from gpcalib.numerics.parallel import progress_bar
+from gpcalib.numerics.progress import progress_bar
 from gpcalib.numerics.random import Stream, resolve_seed, substream
 from gpcalib.samplers.adaptive import Converged, Runner, SamplerRecord, converge
 from gpcalib.samplers.chains import STARTS, BatchedChains

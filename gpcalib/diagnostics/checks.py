@@ -18,7 +18,7 @@ from gpcalib.diagnostics.conflict import conflict
 from gpcalib.diagnostics.similarity import posterior_similarity
 from gpcalib.model.calibration_model import CalibrationModel
 from gpcalib.model.discrepancy.beliefs import Discrepancy
-from gpcalib.numerics.parallel import progress_bar
+from gpcalib.numerics.progress import progress_bar
 from gpcalib.numerics.random import resolve_seed
 
 __all__ = ["Check", "check"]

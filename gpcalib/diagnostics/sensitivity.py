@@ -12,7 +12,7 @@ from gpcalib.data.display import Tabular
 from gpcalib.data.names import check_count
 from gpcalib.emulation.base import Emulator
 from gpcalib.numerics.batching import chunk_size, in_chunks
-from gpcalib.numerics.parallel import progress_bar
+from gpcalib.numerics.progress import progress_bar
 from gpcalib.numerics.random import resolve_seed, sobol
 from gpcalib.plots.types import Panels
 

@@ -28,6 +28,14 @@ class Moments(NamedTuple):
     dense: Tensor | None = None  # ... x kn x kn, response by response
     stretch: Tensor | None = None  # ... x k x n: multiplies the errors that `sigma` describes
 
+    def averaged(self, mean: Tensor) -> "Moments":
+        """About the typical covariance of a batch of θ, with another mean."""
+        spatial, dense, stretch = (
+            part if part is None else part.mean(0)
+            for part in (self.spatial, self.dense, self.stretch)
+        )
+        return self._replace(mean=mean, spatial=spatial, dense=dense, stretch=stretch)
+
     def covariance(self, rows: Cells, columns: Cells) -> Tensor:
         """`... x blocks x side x side'`, where the batch dimensions may be missing."""
         if self.sigma is not None and self.spatial is not None:
@@ -154,6 +162,10 @@ class Emulator(GaussianModel):
     def work(self, settings: int, responses: Sequence[int]) -> float:
         """Roughly the time of `moments` for each θ, in that of handling one matrix entry."""
         return self.cost(settings, responses)
+
+    def mean_work(self, settings: int, responses: Sequence[int]) -> float:
+        """The same for `mean`, or for each of the `slopes`."""
+        return self.mean_cost(settings, responses)
 
     def noise_variance(self) -> Tensor:
         return torch.zeros_like(self.scale)

@@ -17,7 +17,7 @@ from gpcalib.emulation.gp.runs import distinct_rows, merge_roundings
 from gpcalib.emulation.log_scales import better_as_logs, log_spaced
 from gpcalib.kernels.separable import SeparableKernel
 from gpcalib.numerics.copying import snapshot
-from gpcalib.numerics.parallel import progress_bar
+from gpcalib.numerics.progress import progress_bar
 
 __all__ = ["fit_emulator"]
 

@@ -9,19 +9,20 @@ _FIXED_WORK = 200  # decoding and bookkeeping, whatever the size
 _CUBIC_FROM = 200  # the side at which a factorisation costs as much as filling its matrix
 
 
-def _means(likelihood: Likelihood) -> int:
-    """The cost of the further simulations that the terms need."""
-    each = likelihood.model.emulator.mean_cost(likelihood.design.x.shape[-2], likelihood.responses)
-    return each * sum(term.simulations for term in likelihood.terms)
+def _sizes(likelihood: Likelihood) -> tuple[int, list[int]]:
+    return likelihood.design.x.shape[-2], likelihood.responses
+
+
+def _simulations(likelihood: Likelihood) -> int:
+    return sum(term.simulations for term in likelihood.terms)
 
 
 def held(likelihood: Likelihood) -> int:
     """Roughly how many numbers one evaluation holds at once."""
-    model, settings = likelihood.model, likelihood.design.x.shape[-2]
-    emulation = model.emulator.cost(settings, likelihood.responses)
-    return (
-        likelihood.layout.matrix_size + (emulation + _means(likelihood)) // 2 + len(model.responses)
-    )
+    emulator, sizes = likelihood.model.emulator, _sizes(likelihood)
+    own = emulator.mean_cost(*sizes) if likelihood.is_holding else emulator.cost(*sizes)
+    emulation = own + _simulations(likelihood) * emulator.mean_cost(*sizes)
+    return likelihood.matrix_size + emulation // 2 + emulator.num_outputs
 
 
 def chunk(likelihood: Likelihood, extra: int = 0) -> int:
@@ -31,8 +32,8 @@ def chunk(likelihood: Likelihood, extra: int = 0) -> int:
 
 def work(likelihood: Likelihood) -> float:
     """Roughly one evaluation's time, in that of handling one matrix entry."""
-    layout, settings = likelihood.layout, likelihood.design.x.shape[-2]
-    emulation = likelihood.model.emulator.work(settings, likelihood.responses) + _means(likelihood)
-    return (
-        _FIXED_WORK + layout.matrix_size * (1 + layout.entries.shape[-1] / _CUBIC_FROM) + emulation
-    )
+    layout, emulator, sizes = likelihood.layout, likelihood.model.emulator, _sizes(likelihood)
+    own = emulator.mean_work(*sizes) if likelihood.is_holding else emulator.work(*sizes)
+    emulation = own + _simulations(likelihood) * emulator.mean_work(*sizes)
+    factoring = 0 if likelihood.independent else layout.entries.shape[-1] / _CUBIC_FROM
+    return _FIXED_WORK + likelihood.matrix_size * (1 + factoring) + emulation

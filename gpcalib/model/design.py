@@ -94,14 +94,14 @@ class Layout(NamedTuple):
         """Any `blocks x side` choice of entries. `local` numbers each entry's response."""
         return cls(entries, Cells(local[entries], design.setting[entries]))
 
-    @property
-    def matrix_size(self) -> int:
-        """How many numbers the blocks' matrices hold."""
-        return self.entries.numel() * self.entries.shape[-1]
-
     def arrange(self, values: Tensor) -> Tensor:
         """From `... x N` to `... x blocks x side`."""
         return self.masked(take(values, self.entries))
+
+    def variances(self, values: Tensor) -> Tensor:
+        """The same with ones for padding."""
+        arranged = take(values, self.entries)
+        return arranged if self.valid is None else torch.where(self.valid, arranged, 1.0)
 
     def restore(self, values: Tensor) -> Tensor:
         """The inverse of `arrange`."""

@@ -1,5 +1,6 @@
 """The one likelihood: p(Yᵉ | Yᵐ, θ, φ), the Gaussian of Eq. 7 conditioned on the runs."""
 
+import copy
 from collections.abc import Sequence
 
 import torch
@@ -13,10 +14,12 @@ from gpcalib.model.log_errors import LogErrors, StandIn
 from gpcalib.model.measurements import Measurements
 from gpcalib.model.priors import Values
 from gpcalib.model.term import Grid, Term
-from gpcalib.numerics.gaussian import Gaussian
+from gpcalib.numerics.gaussian import Gaussian, IndependentGaussian
 from gpcalib.numerics.linalg import LOG_TWO_PI
 
 __all__ = ["Likelihood", "add_covariances", "add_means"]
+
+_HELD_PER_ENTRY = 3
 
 
 def add_means(terms: Sequence[Term], values: Values, grid: Grid, start: Tensor) -> Tensor:
@@ -65,12 +68,36 @@ class Likelihood:
         self.has_log_errors = bool(model.log_errors[design.response].any())
         self.has_repeats = bool(design.repeat_dof.any())
         self.independent = model.independent_errors and design.shared is None
+        self._held: Tensor | None = None
+
+    @property
+    def matrix_size(self) -> int:
+        """How many numbers its covariance holds, or a few for each entry where that is diagonal."""
+        entries = self.layout.entries
+        return entries.numel() * (_HELD_PER_ENTRY if self.independent else entries.shape[-1])
 
     def emulate(self, theta: Tensor, emulator: Emulator | None = None) -> Grid:
         """The emulator at every setting, for `... x r` values of θ in the user's units."""
+        if self._held is not None:
+            return self.simulate(theta)
         emulator = emulator or self.model.emulator
         unit = emulator.parameter_space.to_unit(theta).unsqueeze(-2)
         return self.grid.at(theta, emulator.moments(self.design.x, unit, self.responses))
+
+    def holding(self, covariance: Tensor) -> "Likelihood":
+        """A cheaper twin, in whose own blocks the emulator has this covariance at every θ."""
+        twin = copy.copy(self)
+        twin._held = covariance
+        return twin
+
+    @property
+    def is_holding(self) -> bool:
+        return self._held is not None
+
+    def emulator_covariance(self, grid: Grid, layout: Layout) -> Tensor:
+        if self._held is not None:
+            return self._held
+        return layout.masked_matrix(grid.moments.covariance(layout.cells, layout.cells))
 
     def simulate(self, theta: Tensor) -> Grid:
         """The same without the emulator's covariance, or its cost."""
@@ -99,8 +126,7 @@ class Likelihood:
         return self._with_noise(smooth, self.noise(values, grid), layout)
 
     def _with_noise(self, smooth: Tensor, variance: Tensor, layout: Layout) -> Tensor:
-        noise = take(variance, layout.entries)
-        noise = noise if layout.valid is None else torch.where(layout.valid, noise, 1.0)
+        noise = layout.variances(variance)
         if self.design.shared is not None:
             smooth = smooth + self.design.shared[layout.entries[..., None], layout.entries[:, None]]
         # Only a matrix with the whole batch can take the noise in place.
@@ -114,11 +140,13 @@ class Likelihood:
     ) -> Gaussian:
         """Of the entries' means. `grid` saves emulating again."""
         grid, layout = grid or self.emulate(values["theta"]), layout or self.layout
-        mean, errors = layout.read(self.mean(values, grid)), self.errors(values, grid, layout)
+        mean = layout.read(self.mean(values, grid))
+        if self.independent:
+            return IndependentGaussian(mean, layout.variances(self.noise(values, grid)))
+        errors = self.errors(values, grid, layout)
         if self.model.emulator.exact:
             return Gaussian(mean, errors)
-        emulated = layout.masked_matrix(grid.moments.covariance(layout.cells, layout.cells))
-        return Gaussian(mean, emulated + errors)
+        return Gaussian(mean, self.emulator_covariance(grid, layout) + errors)
 
     def log_errors(self, values: Values, grid: Grid, gaussian: Gaussian) -> LogErrors:
         layout, variance = self.layout, self.noise(values, grid, proportional=False)
@@ -147,12 +175,6 @@ class Likelihood:
         variance = constant + proportional * growth**2
         return -0.5 / variance, -0.5 * self.design.repeat_dof * (variance.log() + LOG_TWO_PI)
 
-    def _scatter(
-        self, data: Measurements, values: Values, grid: Grid, growth: Tensor | float = 1.0
-    ) -> Tensor:
-        slope, level = self.scatter_terms(values, grid, growth)
-        return data.squares * slope + level
-
     def score(self, data: Measurements, values: Values, grid: Grid, gaussian: Gaussian) -> Tensor:
         """Each block's log density: of its means under `gaussian`, and of the repeats' scatter."""
         layout = self.layout
@@ -160,7 +182,8 @@ class Likelihood:
         total = gaussian.log_prob(y) + (slope.log().sum(-1) - layout.padding_log_prob)
         if self.has_repeats:
             growth = 1 / layout.restore(slope) if self.has_log_errors else 1.0
-            total = total + layout.arrange(self._scatter(data, values, grid, growth)).sum(-1)
+            rate, level = self.scatter_terms(values, grid, growth)
+            total = total + layout.arrange(data.squares * rate + level).sum(-1)
         return total
 
     def log_prob(
@@ -168,11 +191,5 @@ class Likelihood:
     ) -> Tensor:
         """Of the standardised means and sums of squares; -inf where θ breaks the constraint."""
         grid = self.emulate(values["theta"], emulator)
-        if self.independent:
-            variance = self.noise(values, grid)
-            residual = data.means - self.mean(values, grid)[..., self.local, self.design.setting]
-            each = -0.5 * (residual.square() / variance + variance.log() + LOG_TWO_PI)
-            total = (each + self._scatter(data, values, grid) if self.has_repeats else each).sum(-1)
-        else:
-            total = self.score(data, values, grid, self.gaussian(values, grid)).sum(-1)
+        total = self.score(data, values, grid, self.gaussian(values, grid)).sum(-1)
         return self.model.constrained(total, values["theta"])

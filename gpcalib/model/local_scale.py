@@ -64,6 +64,10 @@ class LocalScale:
     def _warped(self, theta: Tensor) -> Tensor:
         return torch.where(self.logarithmic, theta.clamp_min(1e-300).log(), theta)
 
+    def reach(self, theta: Tensor) -> Tensor:
+        """Each range in the user's units, as it appears near θ."""
+        return self.range * torch.where(self.logarithmic, theta, 1.0)
+
     def slopes(self, grid: Grid) -> Tensor:
         """η's slope times the range, for each uncertain parameter: `... x r x k x n`."""
         return grid.once("slopes", self._slopes)
@@ -71,7 +75,7 @@ class LocalScale:
     def _slopes(self, grid: Grid) -> Tensor:
         emulator, space, theta = self.emulator, self.emulator.parameter_space, grid.theta
         unit = space.to_unit(theta)
-        reach = self.range * torch.where(self.logarithmic, theta, 1.0) / space.stretch(theta)
+        reach = self.reach(theta) / space.stretch(theta)
         step = _STEP * reach
         if (steps := emulator.steps) is not None:
             own = slice(len(emulator.input_space), None)

@@ -25,12 +25,14 @@ class Site(NamedTuple):
         along: `"response"` or `"input"`, if there is one unknown for each.
         sd_of: what it is the size of, in words, if it is each response's own sd.
         role: `"size"` or `"lengthscale"`, if it is one of the discrepancy's.
+        has_long_tail: whether its rare large values make much of θ's expected variance.
     """
 
     prior: Prior
     along: str | None = None
     sd_of: str | None = None
     role: str | None = None
+    has_long_tail: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,7 +15,7 @@ from gpcalib.numerics.linalg import (
     whiten,
 )
 
-__all__ = ["Gaussian"]
+__all__ = ["Gaussian", "IndependentGaussian"]
 
 
 class Gaussian:
@@ -63,6 +63,10 @@ class Gaussian:
     def sample(self, scores: Tensor) -> Tensor:
         return self.mean + (self._factor * scores.unsqueeze(-2)).sum(-1)
 
+    def apart(self, mean: Tensor) -> "Gaussian":
+        """With another mean `... x blocks x side`, and each block as a Gaussian of its own."""
+        return Gaussian(mean.unsqueeze(-2), self.covariance.unsqueeze(-3))
+
     def select(self, index: Tensor) -> "Gaussian":
         """The same entries of every block."""
         return Gaussian(self.mean[..., index], self.covariance[..., index[:, None], index])
@@ -91,6 +95,34 @@ class Gaussian:
         precision = self.solve(eye_like(self.covariance))
         variance = 1 / precision.diagonal(dim1=-2, dim2=-1)
         return y - variance * (precision * (y - self.mean).unsqueeze(-2)).sum(-1), variance
+
+
+class IndependentGaussian(Gaussian):
+    """The same with a diagonal covariance, which is spelled out only on request."""
+
+    def __init__(self, mean: Tensor, variance: Tensor) -> None:
+        self.mean, self._variance = mean, variance
+
+    @cached_property
+    def covariance(self) -> Tensor:  # type: ignore[override]
+        return torch.diag_embed(self._variance)
+
+    @property
+    def variance(self) -> Tensor:
+        return self._variance
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        squares = (y - self.mean).square() / self._variance
+        return -0.5 * (squares.sum(-1) + (self._variance.log() + LOG_TWO_PI).sum(-1))
+
+    def whiten(self, columns: Tensor) -> Tensor:
+        return columns * self._variance.rsqrt().unsqueeze(-1)
+
+    def sample(self, scores: Tensor) -> Tensor:
+        return self.mean + self._variance.sqrt() * scores
+
+    def apart(self, mean: Tensor) -> Gaussian:
+        return IndependentGaussian(mean.unsqueeze(-2), self._variance.unsqueeze(-2))
 
 
 def _log_density(residual: Tensor, covariance: Tensor) -> tuple[Tensor, Tensor, Tensor]:

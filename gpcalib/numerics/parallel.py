@@ -7,9 +7,8 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
-from tqdm.auto import tqdm
 
-__all__ = ["LIBRARY_LOCK", "checkpoint", "progress_bar", "run_tasks"]
+__all__ = ["LIBRARY_LOCK", "at_checkpoints", "checkpoint", "run_tasks"]
 
 Result = TypeVar("Result")
 
@@ -19,16 +18,14 @@ LIBRARY_LOCK = threading.RLock()
 """Held around calls into GPyTorch and Pyro, which switch process-wide state while they work."""
 
 
-def progress_bar(description: str, total: int | None, progress: bool | None) -> tqdm:
-    """One bar for a call. With `progress=None` it appears once the call has proved long."""
-    automatic = progress is None
-    return tqdm(
-        desc=description,
-        total=total,
-        disable=None if automatic else not progress,
-        delay=2 if automatic else 0,
-        leave=not automatic,
-    )
+@contextmanager
+def at_checkpoints(report: Callable[[], object]) -> Iterator[None]:
+    """Have this thread, and the workers that it starts, call `report` in their long loops."""
+    before, _worker.report = getattr(_worker, "report", None), report
+    try:
+        yield
+    finally:
+        _worker.report = before
 
 
 def checkpoint() -> None:
@@ -36,15 +33,17 @@ def checkpoint() -> None:
     stop = getattr(_worker, "stop", None)
     if stop is not None and stop.is_set():
         raise CancelledError
+    if report := getattr(_worker, "report", None):
+        report()
 
 
 @contextmanager
 def _threads(count: int) -> Iterator[Executor]:
     """Single-threaded workers: batched factorisations gain little from torch's own threads."""
-    stop = threading.Event()
+    stop, report = threading.Event(), getattr(_worker, "report", None)
 
     def start() -> None:
-        _worker.stop = stop
+        _worker.stop, _worker.report = stop, report
         torch.get_num_threads()  # or torch's lazy set-up would undo the next line
         torch.set_num_threads(1)
 

@@ -7,13 +7,13 @@ import torch
 from botorch.acquisition import AcquisitionFunction
 from botorch.utils.transforms import concatenate_pending_points, t_batch_mode_transform
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from gpcalib.data.names import Names, check_count
 from gpcalib.data.tables import TableLike
 from gpcalib.model.design import Design, Layout, check_side
 from gpcalib.model.known_noise import NoiseCovariance
 from gpcalib.numerics.batching import chunk_size, in_chunks
+from gpcalib.numerics.progress import Progress
 from gpcalib.numerics.random import resolve_seed, substream
 from gpcalib.planning.criteria import Criterion, CriterionLike
 from gpcalib.planning.forecast.forecaster import Forecaster, check_replicates
@@ -23,7 +23,8 @@ from gpcalib.planning.screen.subsets import Screen
 
 __all__ = ["DesignAcquisition", "ResponseSubsetAcquisition"]
 
-_REPLICATES, _SCREEN_NODES = 400, 256
+_SCREEN_NODES = 256
+_FIRST_WORK, _MOST_REPLICATES = 3e8, 512
 
 
 class ResponseSubsetAcquisition(AcquisitionFunction):
@@ -37,6 +38,7 @@ class ResponseSubsetAcquisition(AcquisitionFunction):
         model, x, criterion, parameters, noise_covariance, executor: as in `select_responses`, which
             like the other planners is a search over this acquisition.
         method: `"bayes"`, `"modular"`, or `"screen"` for the far cheaper Fisher approximation.
+        replicates: for each mask. By default up to 512, until its criterion is known to 4%.
     """
 
     def __init__(
@@ -47,7 +49,7 @@ class ResponseSubsetAcquisition(AcquisitionFunction):
         criterion: CriterionLike = "trace",
         parameters: Names | None = None,
         method: str = "bayes",
-        replicates: int | None = _REPLICATES,
+        replicates: int | None = None,
         noise_covariance: NoiseCovariance = None,
         seed: int | None = 0,
         executor: Executor | None = None,
@@ -56,7 +58,7 @@ class ResponseSubsetAcquisition(AcquisitionFunction):
         experiment, self.seed = Experiment(model, x, noise_covariance), resolve_seed(seed)
         super().__init__(experiment.model.emulator)
         self.experiment, self.criterion = experiment, Criterion(experiment, criterion, parameters)
-        self.replicates, self.whole_screen = check_replicates(replicates) or _REPLICATES, None
+        self.replicates, self.whole_screen = check_replicates(replicates), None
         if method == "screen":
             require_slopes(experiment)
             everything = range(len(experiment.model.responses))
@@ -72,13 +74,18 @@ class ResponseSubsetAcquisition(AcquisitionFunction):
         return Screen(self.experiment, self.criterion, responses, nodes, substream(self.seed, 2))
 
     def evaluate(
-        self, subsets: Sequence[Subset], replicates: int | None = None, bar: tqdm | None = None
+        self, subsets: Sequence[Subset], progress: Progress, share: float = 1.0
     ) -> list[float]:
-        """Each subset's criterion. The `forecaster` keeps the replicates, to add to them later."""
+        """Each subset's criterion, as a `share` of the progress left."""
         if self.whole_screen is not None:
             return self.whole_screen.local(subsets)
-        self.forecaster.extend(subsets, replicates or self.replicates, bar)
-        return [self.forecaster.value(subset) for subset in subsets]
+        forecaster = self.forecaster
+        if self.replicates:
+            forecaster.extend(dict.fromkeys(subsets, self.replicates), progress, share)
+        else:
+            firsts = {s: forecaster.affordable(s, _FIRST_WORK) for s in subsets}
+            forecaster.refine(firsts, _MOST_REPLICATES, progress, share)
+        return [forecaster.value(subset) for subset in subsets]
 
     @concatenate_pending_points
     @t_batch_mode_transform()
@@ -98,7 +105,7 @@ class ResponseSubsetAcquisition(AcquisitionFunction):
         fresh = sorted(set(subsets) - set(self.known), key=lambda subset: (len(subset), subset))
         if fresh and not fresh[0]:
             self.known[fresh.pop(0)] = self.criterion.present(experiment, self.seed)
-        self.known.update(zip(fresh, self.evaluate(fresh), strict=True))
+        self.known.update(zip(fresh, self.evaluate(fresh, Progress()), strict=True))
         self.forecaster.outcomes.clear()  # an optimiser may ask about thousands of masks
         values = torch.tensor([self.known[subset] for subset in subsets], dtype=torch.float64)
         return self.criterion.utility(values).to(X.device).view(X.shape[:-2])
@@ -135,7 +142,8 @@ class DesignAcquisition(AcquisitionFunction):
             raise ValueError("the emulator has no inputs, so there are no settings to choose")
         require_slopes(knowledge, of_inputs=True)
         self.criterion = Criterion(knowledge, criterion, parameters)
-        self.draws = knowledge.draw(check_count(nodes, "nodes", 1, 65_536), resolve_seed(seed))
+        nodes = check_count(nodes, "nodes", 1, 65_536)
+        self.draws, self.weight = knowledge.weighted_draws(nodes, resolve_seed(seed))
         self.set_X_pending(X_pending)
 
     @property
@@ -159,7 +167,7 @@ class DesignAcquisition(AcquisitionFunction):
 
     def _criterion(self, designs: Tensor) -> Tensor:
         design = self.knowledge.after(Design.crossing(designs, self.subset))
-        linearised = Linearised(self.knowledge, design, self.draws, self.criterion)
+        linearised = Linearised(self.knowledge, design, self.draws, self.criterion, self.weight)
         entries = torch.arange(len(design.response), device=designs.device)
         layout = Layout.of(design, linearised.likelihood.local, entries[None])
         return self.criterion(*linearised.forecast(layout)).squeeze(-1)

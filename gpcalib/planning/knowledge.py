@@ -11,14 +11,16 @@ from gpcalib.data.names import Names, locate
 from gpcalib.data.tables import TableLike
 from gpcalib.emulation.gp.runs import distinct_rows
 from gpcalib.model.calibration_model import CalibrationModel
-from gpcalib.model.design import Design
+from gpcalib.model.design import Design, check_side
 from gpcalib.model.known_noise import NoiseCovariance, read_noise_covariance
 from gpcalib.model.priors import Values
 from gpcalib.numerics.random import Stream
 
-__all__ = ["Experiment", "Knowledge", "ModelOrPosterior", "Subset"]
+__all__ = ["TILT", "Experiment", "Knowledge", "ModelOrPosterior", "Subset"]
 
 _MAX_ROWS = 20_000
+TILT = _SHIFT, _STRETCH = 0.8, 1.3
+"""Of a long-tailed site's normal score. Its top 5% then gets a quarter of the draws."""
 
 ModelOrPosterior = CalibrationModel | Posterior
 Subset = tuple[int, ...]
@@ -83,6 +85,21 @@ class Knowledge:
             name: v if priors[name].size else priors[name].typical for name, v in values.items()
         }
 
+    def weighted_draws(self, count: int, seed: int, skip: int = 0) -> tuple[Values, Tensor]:
+        """The same with any long tail drawn more often, and the weights that make up for that."""
+        values, weight = self.draw(count, seed, skip), self.unit.new_ones(count)
+        for name in self.long_tailed:
+            prior = self.model.priors[name]
+            score = prior.encode(values[name])
+            values[name], after = prior.decode(_SHIFT + _STRETCH * score)
+            weight = weight * _STRETCH * (after - prior.decode(score)[1]).exp()
+        return values, weight
+
+    @property
+    def long_tailed(self) -> list[str]:
+        sites = self.model.sites.items() if self.posterior is None else ()
+        return [name for name, site in sites if site.has_long_tail and site.prior.size]
+
     def after(self, design: Design) -> Design:
         """The past measurements' design, followed by a new one."""
         return design if self.past is None else self.past.design.followed_by(design)
@@ -126,6 +143,21 @@ class Experiment(Knowledge):
     def side(self, size: int) -> int:
         """The number of entries when `size` responses are measured."""
         return self.past_entries + size * len(self.settings)
+
+    @property
+    def independent(self) -> bool:
+        """Whether the likelihood needs no matrix."""
+        is_shared = self.noise is not None or (self.past and self.past.design.shared is not None)
+        return self.model.independent_errors and not is_shared
+
+    def matrix_size(self, size: int) -> int:
+        """About how many numbers the likelihood of `size` responses holds for each θ."""
+        side = self.side(size)
+        return side * (min(side, 1 + len(self.unit)) if self.independent else side)
+
+    def check_size(self, size: int) -> None:
+        if not self.independent:
+            check_side(self.side(size))
 
     def design(self, responses: Sequence[int]) -> Design:
         design = Design.crossing(self.settings, responses, self.count)

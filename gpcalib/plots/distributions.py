@@ -71,11 +71,21 @@ def pairs(posterior: np.ndarray, prior: np.ndarray, names: Sequence[str], axes: 
     return axes
 
 
-def replicate_sds(sds: np.ndarray, forecast: np.ndarray, names: Sequence[str], axes: Any) -> Any:
+def replicate_sds(
+    sds: np.ndarray, weights: np.ndarray, forecast: np.ndarray, names: Sequence[str], axes: Any
+) -> Any:
     """`replicates x r` posterior sds, with the forecast marked."""
     axes = panels(axes, len(names))
     for ax, name, own, mean in zip(axes, names, sds.T, forecast, strict=True):
-        ax.hist(own, 40, range=(0, 1.05 * own.max()), color=MAIN, alpha=0.85, label="replicates")
+        ax.hist(
+            own,
+            40,
+            range=(0, 1.05 * own.max()),
+            weights=weights,
+            color=MAIN,
+            alpha=0.85,
+            label="replicates",
+        )
         ax.axvline(mean, color=ACCENT, label="forecast")
         ax.set_xlabel(plain(f"posterior sd of {name}"))
     axes[0].legend(frameon=False, fontsize="small")

@@ -174,7 +174,9 @@ class BatchedChains:
         self.jumps = max(self.jumps, round(self.jumps * times))
         most = _MAX_JUMPS / (1 + (self.target.size / _MANY_DIMENSIONS) ** 3)
         if self.proposal.flow is not None:
+            # A trajectory's many small batches cost a cheap target mostly overhead.
             most = _MAX_FLOW_JUMPS if self.history else _FIRST_FLOW_JUMPS
+            most *= max(1, self.target.batch / self.count)
         if self.hamiltonian or self.jumps > most:
             self.jumps = 1
             if not self.hamiltonian:

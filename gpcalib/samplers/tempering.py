@@ -94,6 +94,7 @@ def temper(
     travel: float = _TRAVEL_PER_STAGE,
     follow_modes: bool = False,
     gibbs: Gibbs | None = None,
+    tied: int | None = None,
     on_stage: Callable[[Tensor, Tensor, Tensor], None] | None = None,
 ) -> Tempered:
     """Draws from each target, starting with `problems x particles x dimension` from the base.
@@ -104,6 +105,7 @@ def temper(
             autocorrelation time apart, or `patience` sweeps where the moves are slower than that.
         follow_modes: where one Student t fits badly, propose from a mixture with a component for
             each mode. It is fitted to the particles that it moves, which biases them a little.
+        tied: as in `crank_nicolson`.
         on_stage: gets the points, log densities and powers of the problems about to be resampled.
     """
     free = torch.arange(start.shape[-1], device=start.device) if gibbs is None else gibbs.others
@@ -139,7 +141,7 @@ def temper(
         if gibbs is not None and sweep % _SWEEPS_PER_REFRESH == 0:
             refreshed = gibbs.refresh(state.points, state.problem, state.power)
             state.points, state.log_base, state.log_ratio = refreshed
-        _tune(state, _sweep(bridge, state, free, mixtures, stream))
+        _tune(state, _sweep(bridge, state, free, tied, mixtures, stream))
     raise ConvergenceError(f"tempering did not reach the posterior in {_MAX_SWEEPS} sweeps")
 
 
@@ -236,7 +238,12 @@ def _raise_power(
 
 
 def _sweep(
-    bridge: Bridge, state: _State, free: Tensor, mixtures: dict[int, Mixture], stream: Stream
+    bridge: Bridge,
+    state: _State,
+    free: Tensor,
+    tied: int | None,
+    mixtures: dict[int, Mixture],
+    stream: Stream,
 ) -> Tensor:
     """One Metropolis step of every particle, by one of the two moves.
 
@@ -251,7 +258,7 @@ def _sweep(
     for moving, resting in ((slice(half), slice(half, None)), (slice(half, None), slice(half))):
         whole, guides = state.points[:, moving], state.points[:, resting, free]
         points = whole[..., free]
-        one = crank_nicolson(points, guides, step[:, :1], stream)
+        one = crank_nicolson(points, guides, step[:, :1], stream, tied)
         other = differential_evolution(points, guides, step[:, 1:], stream)
         for row, problem in enumerate(state.problem.tolist() if mixtures else ()):
             if problem in mixtures:

@@ -15,4 +15,8 @@ _ADDED_IN_2: dict[str, Fields] = {
 
 
 def migrate(version: int, kind: str, fields: Fields) -> Fields:
-    return fields | _ADDED_IN_2.get(kind, {}) if version < 2 else fields
+    if version >= 2:
+        return fields
+    if kind == "forecast":
+        return fields | {"weights": fields["errors"].new_ones(len(fields["errors"]))}
+    return fields | _ADDED_IN_2.get(kind, {})

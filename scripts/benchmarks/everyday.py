@@ -48,7 +48,7 @@ def react(jacket, rate_1, energy_1, rate_2, energy_2, heating):
 def reactor_model():
     """With the planned settings, and each response's cost: an assay is thrice a thermometer."""
     ranges = {"jacket": (330, 360)} | KINETICS
-    design = qmc.scale(qmc.LatinHypercube(6, seed=0).random(200), *zip(*ranges.values()))
+    design = qmc.scale(qmc.LatinHypercube(6, seed=0).random(200), *np.array([*ranges.values()]).T)
     runs = pd.DataFrame(design, columns=list(ranges))
     names = [f"{what} at {minute}" for what in ("A", "B", "C", "warming") for minute in MINUTES]
     y = pd.DataFrame([react(*run) for run in design], columns=names)

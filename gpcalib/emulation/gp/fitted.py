@@ -189,6 +189,12 @@ class FittedEmulator(Emulator, GP):
 
         return sum(map(each, self._needed(responses).fits))
 
+    def mean_work(self, settings: int, responses: Sequence[int]) -> float:
+        if not isinstance(self.recipe.kernel, str):
+            return super().mean_work(settings, responses)
+        runs = [len(fit.process.runs.theta) for fit in self._needed(responses).fits]
+        return sum(runs) / 2 + max(runs) * settings * len(responses) / 100
+
     def noise_variance(self) -> Tensor:
         variance = torch.zeros_like(self.scale)
         for fit in self.fits:

@@ -96,7 +96,11 @@ class DriftDiscrepancy(SeparableDiscrepancy):
         own_sd = "discrepancy" if self.has_correlation else None
         several, smaller = emulator.num_outputs > 1, _BESIDE_RIVALS if stated.rivals else 1.0
         self.own_sites = {
-            "amplitude": Site(prior("amplitude", self.unstated.any(), times=smaller), role="size"),
+            "amplitude": Site(
+                prior("amplitude", self.unstated.any(), times=smaller),
+                role="size",
+                has_long_tail=True,
+            ),
             "own_share": Site(prior("own_share", True)),
             "independence": Site(prior("independence", several and not self.has_correlation)),
             "factor": Site(prior("factor", *has_factor), "response", own_sd),

@@ -11,7 +11,7 @@ from gpcalib.data.display import Tabular
 from gpcalib.data.names import Names, check_count
 from gpcalib.data.tables import PerName, TableLike
 from gpcalib.model.known_noise import NoiseCovariance
-from gpcalib.numerics.parallel import progress_bar
+from gpcalib.numerics.progress import progress_in_stages
 from gpcalib.planning.acquisitions import ResponseSubsetAcquisition
 from gpcalib.planning.candidates import MAX_SIZE, Candidates
 from gpcalib.planning.choose.ranking import Ranking, rank
@@ -75,7 +75,7 @@ def cost_front(
     criterion: CriterionLike = "trace",
     parameters: Names | None = None,
     noise_covariance: NoiseCovariance = None,
-    replicates: int = 200,
+    replicates: int | None = None,
     seed: int | None = 0,
     progress: bool | None = None,
     executor: Executor | None = None,
@@ -83,7 +83,8 @@ def cost_front(
     """The best subset at each cost, over all sizes up to `largest` and costs up to `budget`.
 
     The screens propose the front, thinned to at most 26 points, and forecasts
-    on common random numbers settle it. The arguments are those of `select_responses`.
+    on common random numbers settle it. The arguments are those of `select_responses`, but
+    that by default the `replicates` grow until every point's criterion is known to 4%.
     """
     acquisition = ResponseSubsetAcquisition(
         model,
@@ -97,7 +98,8 @@ def cost_front(
     )
     names, largest = acquisition.model.responses, check_count(largest, "largest", 1, MAX_SIZE)
     candidates = Candidates(names, None, costs, budget, required, excluded, largest)
-    with progress_bar("Tracing the front", None, progress) as bar:
+    with progress_in_stages("Tracing the front", progress) as stages:
+        stages.stage(0.2, 2)
         local, confusion = screen_searches(acquisition, candidates)
         subsets = set()
         for search, most in ((local, _MOST_POINTS), (confusion, _MOST_POINTS // 2)):
@@ -106,6 +108,8 @@ def cost_front(
             # Cheap subsets differ most from one another, so keep more of them.
             steps = {round(len(front) ** (i / most)) - 1 for i in range(most + 1)}
             subsets |= set(front) if len(front) <= most else {front[i] for i in steps}
+            stages.finish_task()
         local.visit(subsets)
-        acquisition.evaluate(sorted(subsets), bar=bar)
-    return Front(rank(acquisition.forecaster, candidates, sorted(subsets), local.scores))
+        ordered = sorted(subsets)
+        values = dict(zip(ordered, acquisition.evaluate(ordered, stages), strict=True))
+    return Front(rank(acquisition.forecaster, candidates, values, local.scores))

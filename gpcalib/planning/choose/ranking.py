@@ -8,6 +8,7 @@ import pandas as pd
 from gpcalib import plots
 from gpcalib.data.display import Tabular
 from gpcalib.planning.candidates import Candidates
+from gpcalib.planning.choose.race import RESOLUTION
 from gpcalib.planning.forecast.forecaster import Forecaster
 from gpcalib.planning.forecast.result import Forecast
 from gpcalib.planning.knowledge import Subset
@@ -17,12 +18,10 @@ __all__ = ["Entry", "Ranking", "rank"]
 
 Responses = tuple[str, ...]
 
-_DISTINCT = 2.5  # standard errors
-
 
 @dataclass(frozen=True, eq=False)
 class Entry:
-    """One subset that was forecast. `tied` says that it cannot be told from the best."""
+    """One subset that was forecast. `tied` says that it is within 2% of the best."""
 
     forecast: Forecast
     value: float
@@ -50,7 +49,7 @@ class Ranking(Tabular):
 
     @property
     def tied(self) -> list[Responses]:
-        """The subsets that Monte Carlo error cannot tell from the best, which is among them."""
+        """The best subset, and those whose criterion is within 2% of its own."""
         return [entry.forecast.responses for entry in self.entries if entry.tied]
 
     @property
@@ -60,8 +59,9 @@ class Ranking(Tabular):
     def to_frame(self) -> pd.DataFrame:
         """One row for each subset that was forecast, with every uncertain parameter's audit.
 
-        For a subset that stopped early, `criterion` is the best's plus the gap between the two on
-        the replicates that they share, which is sharper than its own level.
+        By default `criterion` also draws on the screen and on the gap to the best, so it is
+        sharper than the subset's own forecast, whose Monte Carlo error is `stderr`. The audit
+        rests on `replicates` calibrations that never saw the truth.
         """
         rows = []
         for entry in self.entries:
@@ -98,26 +98,22 @@ class Ranking(Tabular):
 def rank(
     forecaster: Forecaster,
     candidates: Candidates,
-    subsets: list[Subset],
+    values: dict[Subset, float],
     screen: dict[Subset, float],
 ) -> Ranking:
-    """A subset that stopped early is placed by its gap to the best on its own replicates."""
-    most = max(map(forecaster.count, subsets))
-    best = min((s for s in subsets if forecaster.count(s) == most), key=forecaster.value)
-    entries = []
-    for subset in subsets:
-        gap = forecaster.value(subset) - forecaster.value(best, forecaster.count(subset))
-        stopped = forecaster.count(subset) < most
-        entries.append(
-            Entry(
-                forecaster.forecast(subset),
-                forecaster.value(best) + max(gap, 0) if stopped else forecaster.value(subset),
-                forecaster.stderr(subset),
-                subset == best or gap <= _DISTINCT * forecaster.stderr(subset, best),
-                candidates.cost(subset) if candidates.priced else None,
-                screen[subset],
-            )
+    """Of the subsets that have `values` of the criterion."""
+    best = min(values.values())
+    entries = [
+        Entry(
+            forecaster.forecast(subset),
+            value,
+            forecaster.stderr(subset),
+            value - best <= RESOLUTION * abs(best),
+            candidates.cost(subset) if candidates.priced else None,
+            screen[subset],
         )
+        for subset, value in values.items()
+    ]
     entries.sort(key=lambda entry: (entry.value, -entry.forecast.replicates))
     leading = sorted(screen, key=screen.__getitem__)[:1000]
     return Ranking(

@@ -17,7 +17,7 @@ from gpcalib.data.tables import PerName, TableLike
 from gpcalib.model.calibration_model import CalibrationModel
 from gpcalib.model.discrepancy.beliefs import Discrepancy
 from gpcalib.model.known_noise import NoiseCovariance
-from gpcalib.numerics.parallel import progress_bar
+from gpcalib.numerics.progress import Progress, progress_in_stages
 from gpcalib.numerics.random import resolve_seed
 from gpcalib.planning.acquisitions import ResponseSubsetAcquisition
 from gpcalib.planning.candidates import Candidates
@@ -84,7 +84,7 @@ def ranking_robustness(
     criterion: CriterionLike = "trace",
     parameters: Names | None = None,
     noise_covariance: NoiseCovariance = None,
-    replicates: int = 200,
+    replicates: int | None = None,
     shortlist: int = 4,
     seed: int | None = 0,
     progress: bool | None = None,
@@ -128,10 +128,14 @@ def ranking_robustness(
             )
         )
 
-    with progress_bar("Varying the beliefs", None, progress) as bar:
-        lists = (shortlist_of(each, candidates, shortlist).subsets for each in acquisitions)
-        subsets = sorted(set(itertools.chain(*lists)))
-        found = [each.evaluate(subsets, bar=bar) for each in acquisitions]
+    with progress_in_stages("Varying the beliefs", progress) as stages:
+        stages.stage(0.3, len(scenarios))
+        listed = set()
+        for each in acquisitions:
+            listed |= set(shortlist_of(each, candidates, shortlist, Progress()).subsets)
+            stages.finish_task()
+        subsets, shares = sorted(listed), (1 / left for left in range(len(scenarios), 0, -1))
+        found = [each.evaluate(subsets, stages, next(shares)) for each in acquisitions]
     values = torch.tensor(found, dtype=torch.float64).mT
     loss = (values - values.amin(0)) / values.amin(0).abs()
     order = loss.amax(-1).argsort(stable=True)

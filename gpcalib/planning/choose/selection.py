@@ -3,27 +3,22 @@
 from concurrent.futures import Executor
 
 import torch
-from tqdm.auto import tqdm
 
 from gpcalib.data.names import Names, check_choice
 from gpcalib.data.tables import PerName, TableLike
 from gpcalib.model.known_noise import NoiseCovariance
-from gpcalib.numerics.parallel import progress_bar
+from gpcalib.numerics.progress import progress_in_stages
 from gpcalib.planning.acquisitions import ResponseSubsetAcquisition
 from gpcalib.planning.candidates import Candidates
+from gpcalib.planning.choose.race import race
 from gpcalib.planning.choose.ranking import Ranking, rank
 from gpcalib.planning.choose.shortlist import shortlist_of
 from gpcalib.planning.criteria import CriterionLike
-from gpcalib.planning.knowledge import ModelOrPosterior, Subset
+from gpcalib.planning.knowledge import ModelOrPosterior
 
 __all__ = ["select_responses"]
 
-_ROUNDS = (100, 400, 1600)
-_SMALL_SUBSET, _FIRST_OF_LARGE = 5, 25  # a replicate of a larger subset is costly, so it gets fewer
-_ROUND_WORK = 4e9  # about half a minute of one core
-_CLEAR_LOSS = 3.0  # standard errors
-_RESOLUTION = 0.02  # of the best criterion
-_LEVEL_TOLERANCE = 0.06
+_SHORTLIST = 10
 
 
 @torch.inference_mode(False)
@@ -41,7 +36,7 @@ def select_responses(
     method: str = "bayes",
     noise_covariance: NoiseCovariance = None,
     replicates: int | None = None,
-    shortlist: int = 10,
+    shortlist: int | None = None,
     seed: int | None = 0,
     progress: bool | None = None,
     executor: Executor | None = None,
@@ -58,9 +53,10 @@ def select_responses(
         parameters: limit the criterion to these. The others stay uncertain.
         method: `"bayes"` or `"modular"`, as in `preposterior`.
         noise_covariance: as in `calibrate`, for a table with `x`'s rows and all the responses.
-        replicates: for every shortlisted subset. By default they grow to at most 1600, while
-            that is cheap and some rival could still be the best. Clear losers stop early.
-        shortlist: how many subsets pass the screen.
+        replicates: for every shortlisted subset. By default they grow while some rival could
+            still beat the best by 2%, and then until the best's criterion is known to 4%.
+        shortlist: how many subsets to forecast. By default 10; or where that is slow, 3 and any
+            others whose scores give them a chance.
         executor: runs the batches of replicates; by default this process's threads do.
     """
     check_choice(method, ("bayes", "modular"), "method")
@@ -76,28 +72,13 @@ def select_responses(
         executor=executor,
     )
     candidates = Candidates(acquisition.model.responses, size, costs, budget, required, excluded)
-    with progress_bar("Choosing", None, progress) as bar:
-        subsets, scores = shortlist_of(acquisition, candidates, shortlist)
+    count = _SHORTLIST if shortlist is None else shortlist
+    with progress_in_stages("Choosing", progress) as stages:
+        subsets, scores = shortlist_of(acquisition, candidates, count, stages)
         if replicates is None:
-            _race(acquisition, subsets, bar)
+            screen = {subset: scores[subset] for subset in subsets}
+            found = race(acquisition.forecaster, screen, stages, all_of_them=shortlist is not None)
+            values = {subset: standing.value for subset, standing in found.items()}
         else:
-            acquisition.evaluate(subsets, bar=bar)
-    return rank(acquisition.forecaster, candidates, subsets, scores)
-
-
-def _race(acquisition: ResponseSubsetAcquisition, subsets: list[Subset], bar: tqdm) -> None:
-    """Forecast the subsets in rounds, dropping the clear losers after each."""
-    forecaster, large = acquisition.forecaster, len(subsets[0]) > _SMALL_SUBSET
-    for total in (_FIRST_OF_LARGE, *_ROUNDS) if large else _ROUNDS:
-        if forecaster.outcomes and sum(forecaster.work(s, total) for s in subsets) > _ROUND_WORK:
-            return
-        values = dict(zip(subsets, acquisition.evaluate(subsets, total, bar), strict=True))
-        best = min(subsets, key=values.__getitem__)
-        # A rival stays while it might still be better by more than the resolution.
-        to_beat = values[best] - _RESOLUTION * abs(values[best])
-        hopes = {
-            s: values[s] - _CLEAR_LOSS * forecaster.stderr(s, best) for s in subsets if s != best
-        }
-        subsets = [best, *(subset for subset, hope in hopes.items() if hope < to_beat)]
-        if len(subsets) == 1 and forecaster.stderr(best) <= _LEVEL_TOLERANCE * abs(values[best]):
-            return
+            values = dict(zip(subsets, acquisition.evaluate(subsets, stages), strict=True))
+    return rank(acquisition.forecaster, candidates, values, scores)

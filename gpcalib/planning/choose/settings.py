@@ -15,7 +15,8 @@ from torch import Tensor
 from gpcalib.data.display import Tabular
 from gpcalib.data.names import Names, check_count
 from gpcalib.data.tables import PerName
-from gpcalib.numerics.parallel import LIBRARY_LOCK, progress_bar
+from gpcalib.numerics.parallel import LIBRARY_LOCK
+from gpcalib.numerics.progress import progress_in_stages
 from gpcalib.numerics.random import evenly_spread, resolve_seed, sobol, substream
 from gpcalib.planning.acquisitions import DesignAcquisition, ResponseSubsetAcquisition
 from gpcalib.planning.candidates import Candidates
@@ -61,7 +62,7 @@ def plan_experiment(
     excluded: Names = (),
     criterion: CriterionLike = "trace",
     parameters: Names | None = None,
-    replicates: int = 400,
+    replicates: int | None = None,
     shortlist: int = 3,
     seed: int | None = 0,
     progress: bool | None = None,
@@ -91,15 +92,16 @@ def plan_experiment(
         )
 
     def leaders(x: Tensor, many: int) -> list[Subset]:
-        return shortlist_of(at(x), candidates, many).subsets
+        return shortlist_of(at(x), candidates, many, stages).subsets
 
     def optimised(subset: Subset) -> tuple[float, Subset, Tensor]:
+        stages.stage(0.5 / shortlist)
         acquisition = DesignAcquisition(model, candidates.label(subset), **judging)
         x, value = _optimise(acquisition, even, substream(seed, 3))
-        bar.update()
+        stages.finish_task()
         return value, subset, x
 
-    with progress_bar("Planning", None, progress) as bar:
+    with progress_in_stages("Planning", progress) as stages:
         first = leaders(even, shortlist)
         found = [optimised(subset) for subset in first]
         found += [
@@ -108,7 +110,7 @@ def plan_experiment(
         # The linearisation can mislead, so the even spread competes too.
         finalists = []
         for subset, x in [*(f[1:] for f in found), (first[0], even)]:
-            (value,) = (acquisition := at(x)).evaluate([subset], bar=bar)
+            (value,) = (acquisition := at(x)).evaluate([subset], stages, 0.4)
             finalists.append((value, x, acquisition.forecaster.forecast(subset)))
     _, x, forecast = min(finalists, key=lambda finalist: finalist[0])
     return Plan(space.names, x[x[:, 0].argsort()], forecast)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpcalib.data.names import check_count
-from gpcalib.model.design import check_side
+from gpcalib.numerics.progress import Progress
 from gpcalib.planning.acquisitions import ResponseSubsetAcquisition
 from gpcalib.planning.candidates import Candidates
 from gpcalib.planning.choose.search import SubsetSearch
@@ -15,6 +15,7 @@ __all__ = ["Shortlist", "screen_searches", "shortlist_of"]
 _SEARCH_NODES, _FINAL_NODES = 32, 512
 _FINAL_VALUES = 2**19  # in the matrices of one subset, which bounds the final nodes
 _RESCORED = 60
+_PROGRESS = 0.2  # its share of what is left
 _SEARCH_WORK, _LEAST_EFFORT = 3_000_000, 1000  # matrix entries; subsets
 _CONFUSION_EFFORT = 200  # subsets; that score compares every pair of its draws
 _TYPICAL_SIZE = 6  # of a subset, where only a budget is given
@@ -32,10 +33,10 @@ def screen_searches(
 ) -> tuple[SubsetSearch, SubsetSearch]:
     """Searches on a coarse screen's local score and on its confusion, each with its effort."""
     experiment = acquisition.experiment
-    check_side(experiment.side(candidates.size or 1))
+    experiment.check_size(candidates.size or 1)
     screen = acquisition.screen(candidates.items, _SEARCH_NODES)
-    side = experiment.side(candidates.size or min(len(candidates.items), _TYPICAL_SIZE))
-    effort = max(_LEAST_EFFORT, _SEARCH_WORK // (_SCORE_OVERHEAD + side**2))
+    size = experiment.matrix_size(candidates.size or min(len(candidates.items), _TYPICAL_SIZE))
+    effort = max(_LEAST_EFFORT, _SEARCH_WORK // (_SCORE_OVERHEAD + size))
     return (
         SubsetSearch(candidates, screen.local, effort),
         SubsetSearch(candidates, screen.confusion, _CONFUSION_EFFORT),
@@ -43,12 +44,14 @@ def screen_searches(
 
 
 def shortlist_of(
-    acquisition: ResponseSubsetAcquisition, candidates: Candidates, count: int
+    acquisition: ResponseSubsetAcquisition, candidates: Candidates, count: int, progress: Progress
 ) -> Shortlist:
     """The best by the two scores: three by the local one for every two by confusion."""
     count = check_count(count, "shortlist", 1, 10_000)
+    progress.stage(_PROGRESS, 2)
     local, confusion = screen_searches(acquisition, candidates)
     found = local.run()
+    progress.finish_task()
     leading = found[: max(_RESCORED, 2 * count)]
     unconfused: Sequence[Subset] = []
     if len(found) > count > 1:
@@ -56,10 +59,11 @@ def shortlist_of(
         unconfused = confusion.run(exchange=False)[:count]
         leading = sorted({*leading, *unconfused}, key=lambda subset: (len(subset), subset))
     members = sorted({j for subset in leading for j in subset})
-    nodes = min(_FINAL_NODES, _FINAL_VALUES // acquisition.experiment.side(len(leading[-1])) ** 2)
+    nodes = min(_FINAL_NODES, _FINAL_VALUES // acquisition.experiment.matrix_size(len(leading[-1])))
     fine = acquisition.screen(members, max(_SEARCH_NODES, nodes))
     scores = {subset: local.scores[subset] for subset in found}
     scores |= dict(zip(leading, fine.local(leading), strict=True))
+    progress.finish_task()
     turns: list[tuple[float, Subset]] = list(enumerate(sorted(leading, key=scores.__getitem__)))
     turns += [(_SECOND_SCORE_PACE * i + 0.5, subset) for i, subset in enumerate(unconfused)]
     return Shortlist(list(dict.fromkeys(subset for _, subset in sorted(turns)))[:count], scores)

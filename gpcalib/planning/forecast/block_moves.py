@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from gpcalib.model import cost
+from gpcalib.model.likelihood import Likelihood
 from gpcalib.model.measurements import Measurements
+from gpcalib.model.priors import Unknowns
 from gpcalib.model.term import Grid
 from gpcalib.numerics.batching import in_chunks
 from gpcalib.numerics.gaussian import Gaussian
@@ -17,23 +19,30 @@ from gpcalib.planning.forecast.nodes import membership
 from gpcalib.planning.forecast.replicates import Replicates
 from gpcalib.samplers.tempering import Gibbs
 
-__all__ = ["block_moves"]
+__all__ = ["block_moves", "explored"]
 
 _STEPS = 3  # for each run of the emulator
 _SHORTEST_STEP = 0.2  # the lengths vary at random between this and a fresh draw
 _FEWEST_SDS = 3  # with fewer, the population's own moves do as well
 
 
+def explored(unknowns: Unknowns, likelihood: Likelihood) -> int:
+    """How many coordinates the move would leave to the population."""
+    owners = membership(unknowns, likelihood)
+    owned = int(owners.sum())
+    return unknowns.size - owned * (owners.shape[-1] > 1 and owned >= _FEWEST_SDS)
+
+
 def block_moves(batch: Replicates, stream: Stream) -> Gibbs | None:
     """The move for problems 2i and 2i + 1 of replicate i, or `None` where it would not pay."""
     likelihood, proposal, layout = batch.likelihood, batch.proposal, batch.likelihood.layout
-    owners = membership(proposal, likelihood)
-    if not proposal.even or owners.shape[-1] < 2 or owners.sum() < _FEWEST_SDS:
+    if not proposal.even or explored(proposal.unknowns, likelihood) == proposal.unknowns.size:
         return None
+    owners = membership(proposal.unknowns, likelihood)
 
-    def block_scores(data: Measurements, grid: Grid, emulated: Gaussian, z: Tensor) -> Tensor:
+    def block_scores(data: Measurements, grid: Grid, emulated: Tensor, z: Tensor) -> Tensor:
         values = proposal.unknowns.decode(z)[0]
-        covariance = emulated.covariance + likelihood.errors(values, grid, layout)
+        covariance = emulated + likelihood.errors(values, grid, layout)
         mean = layout.read(likelihood.mean(values, grid))
         return likelihood.score(data, values, grid, Gaussian(mean, covariance))
 
@@ -42,7 +51,7 @@ def block_moves(batch: Replicates, stream: Stream) -> Gibbs | None:
     ) -> tuple[Tensor, Tensor]:
         data, theta = batch.data.rows((rows, None)), proposal.unknowns.decode(z)[0]["theta"]
         grid = likelihood.emulate(theta)
-        emulated = layout.emulated(grid.moments)
+        emulated = likelihood.emulator_covariance(grid, layout)
         scores = block_scores(data, grid, emulated, z)
         for i in range(_STEPS):
             # Crank–Nicolson keeps the standard normal prior, so only the likelihood decides.

@@ -8,8 +8,9 @@ from torch import Tensor
 from gpcalib.model import cost
 from gpcalib.model.priors import Values
 from gpcalib.model.term import Grid
-from gpcalib.numerics.batching import chunk_size, chunks
+from gpcalib.numerics.batching import chunk_size, chunks, in_chunks
 from gpcalib.numerics.gaussian import Gaussian
+from gpcalib.numerics.linalg import covariance_of
 from gpcalib.planning.forecast.nodes import NodeSource
 from gpcalib.planning.forecast.outcomes import Outcomes
 from gpcalib.planning.forecast.replicates import Replicates
@@ -17,6 +18,7 @@ from gpcalib.samplers.importance import QuadraticFeatures, WeightedSums, log_sum
 
 __all__ = ["NodeSums"]
 
+_ENVELOPE_DRAWS = 64
 _SETS = 4  # of nodes, whose disagreement measures their error
 _DRAWN_AT_ONCE = 2**12
 _ROUNDING = 0.02  # nats, at the worst node
@@ -34,6 +36,7 @@ class _Nodes(NamedTuple):
     coefficients: Tensor  # blocks x (inner · nodes) x features
     rounding: float  # the error that cancellation leaves in a log weight
     theta: Tensor  # scaled
+    control: Tensor
     prediction: _LinearPrediction | None
 
 
@@ -43,22 +46,23 @@ class NodeSums:
     def __init__(self, batch: Replicates) -> None:
         self.batch, likelihood, layout = batch, batch.likelihood, batch.likelihood.layout
         self.source = NodeSource(batch.proposal, likelihood, nest=batch.targets is None)
-        self.quadratic, y = QuadraticFeatures(batch.envelope), layout.arrange(batch.data.means)
-        self.white, features = batch.envelope.scores(y).flatten(1), self.quadratic.features(y)
+        self.envelope, y = _envelope(batch), layout.arrange(batch.data.means)
+        self.quadratic = QuadraticFeatures(self.envelope)
+        self.white, features = self.envelope.scores(y).flatten(1), self.quadratic.features(y)
         self.magnitude = max(1.0, float(self.white.square().mean()))  # large if past data misfit
         if likelihood.has_repeats:
             features = torch.cat([layout.arrange(batch.data.squares), features], -1)
         self.features = features.reshape(len(y), self.source.blocks, -1)
         r = batch.truth.shape[-1]
         targets = batch.targets.flat.response.numel() if batch.targets else 0
-        # The weight, θ, θθᵀ, the mass below the truth, and each prediction's first two moments.
-        self.sizes = [1, r, r * r, r, targets, targets]
+        # The weight, θ, θθᵀ, the control, the mass below the truth, and the predictions' moments.
+        self.sizes = [1, r, r * r, r, r, targets, targets]
         self.totals = WeightedSums(_SETS, len(y), sum(self.sizes), y)
 
     def add(self, count: int, seed: int, skip: int, active: Tensor) -> bool:
         """False if rounding would spoil the weights, as it does when the noise is minute."""
         likelihood, features, per_set = self.batch.likelihood, self.features[active], count // _SETS
-        held = cost.held(likelihood) + (self.source.inner - 1) * likelihood.layout.matrix_size
+        held = cost.held(likelihood) + (self.source.inner - 1) * likelihood.matrix_size
         held += self.white.shape[-1] * self.sizes[-1]
         step, done = 2 ** (chunk_size(held // 2, active.device).bit_length() - 1), 0
         while done < count:
@@ -84,10 +88,14 @@ class NodeSums:
         level[..., : self.source.blocks] += log_weight
         coefficients[..., -1] = level.clamp_min(-1e30)
         coefficients = coefficients.nan_to_num_(0, 0, 0).reshape(*log_weight.shape, -1)
+        theta, control = self.batch.experiment.scaled(values["theta"][:, 0]), self.batch.control
         return _Nodes(
             coefficients.transpose(0, 2).flatten(1, 2),
             self.magnitude * float(size.nan_to_num(0).max()) * torch.finfo(size.dtype).eps,
-            self.batch.experiment.scaled(values["theta"][:, 0]),
+            theta,
+            control.covariance(grid, gaussian)[:, 0].diagonal(dim1=-2, dim2=-1)
+            if control
+            else torch.ones_like(theta),
             self._predict(values, grid, gaussian),
         )
 
@@ -96,7 +104,7 @@ class NodeSums:
             return None
         cross, envelope = (
             targets.cross(values, grid, targets.likelihood.layout),
-            self.batch.envelope,
+            self.envelope,
         )
         central = data.condition(envelope.mean, targets.prior(values, grid), cross)
         level = central.mean[..., 0]
@@ -110,7 +118,9 @@ class NodeSums:
 
     def _accumulate(self, nodes: _Nodes, features: Tensor, active: Tensor, sets: range) -> None:
         theta, shape = nodes.theta, (len(sets), len(nodes.theta) // len(sets))
-        powers = torch.cat([torch.ones_like(theta[:, :1]), theta, _outer(theta).flatten(1)], -1)
+        powers = torch.cat(
+            [torch.ones_like(theta[:, :1]), theta, _outer(theta).flatten(1), nodes.control], -1
+        )
         powers, columns = powers.unflatten(0, shape), theta.mT.contiguous().unflatten(1, shape)
         held = nodes.coefficients[..., 0].numel() * (1 + self.sizes[-1])
         for rows, own in chunks(chunk_size(held // 2, theta.device), active, features):
@@ -135,20 +145,48 @@ class NodeSums:
         """From the sums so far. Only the `solved` rows are to be trusted."""
         sums, truth = self.totals.sums, self.batch.truth
         shares = (sums / sums[..., :1].sum(1, keepdim=True)).split(self.sizes, -1)
-        weight, first, second, below, predicted, squared = shares
+        weight, first, second, control, below, predicted, squared = shares
         mean = first.sum(1)
         mixed = (first - weight * mean[:, None])[..., None] * mean[:, None, None]
         scatter = (
             second.view_as(mixed) - weight[..., None] * _outer(mean)[:, None] - mixed - mixed.mT
         )
-        covariance = scatter.sum(1)
+        covariance, share = scatter.sum(1), self.batch.weight[solved, None, None, None]
         # How far each set pulls the batch's covariance from the others measures the nodes' error.
-        drift = (scatter - weight[..., None] * covariance[:, None])[solved].sum(0)
+        drift = (share * (scatter - weight[..., None] * covariance[:, None])[solved]).sum(0)
+        squares = drift.square().sum(0)
+        if self.batch.control is not None:  # which undoes as much as it drifts alike
+            total, own = control.sum(1, keepdim=True), covariance.diagonal(dim1=-2, dim2=-1)
+            alike = ((control - weight * total) * own[:, None] / total)[solved] * share[..., 0]
+            left = (drift.diagonal(dim1=-2, dim2=-1) - alike.sum(0)).square().sum(0)
+            squares.diagonal().copy_(squares.diagonal().minimum(left))
+        if not self.source.is_even:  # like any sample, the nodes understate their own spread
+            effective = self.totals.effective_nodes().clamp_min(2)[:, None, None]
+            covariance = covariance * effective / (effective - 1)
         shared = torch.zeros_like(covariance)
-        shared[solved] = _SETS / (_SETS - 1) * drift.square().sum(0) / max(len(solved), 1)
+        shared[solved] = _SETS / (_SETS - 1) * squares / max(len(solved), 1)
         variance = (squared.sum(1) - predicted.sum(1).square()).sum(-1) / max(self.sizes[-1], 1)
         outcomes = Outcomes.of(covariance, mean - truth, below.sum(1), work)
-        return outcomes._replace(prediction=variance, shared_error=shared)
+        return outcomes._replace(
+            prediction=variance,
+            shared_error=shared,
+            control=control.sum(1) if self.batch.control else outcomes.control,
+        )
+
+
+def _envelope(batch: Replicates) -> Gaussian:
+    """One that roughly covers all the data sets."""
+    likelihood = batch.likelihood
+
+    def moments(values: Values) -> tuple[Tensor, Tensor]:
+        each = likelihood.gaussian(values)
+        return each.mean, each.covariance.expand(*each.mean.shape, -1)
+
+    count = min(_ENVELOPE_DRAWS, max(2, 4 * chunk_size(likelihood.matrix_size, batch.truth.device)))
+    mean, within = in_chunks(moments, cost.chunk(likelihood), batch.experiment.draw(count, 0))
+    y = likelihood.layout.arrange(batch.data.means)
+    between = covariance_of(torch.cat([y, mean.nan_to_num()]).transpose(0, 1))
+    return Gaussian(y.mean(0), within.nanmean(0) + between)
 
 
 def _outer(vectors: Tensor) -> Tensor:

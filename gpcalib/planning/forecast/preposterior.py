@@ -7,17 +7,16 @@ import torch
 from gpcalib.data.names import Names
 from gpcalib.data.tables import TableLike
 from gpcalib.model.known_noise import NoiseCovariance
-from gpcalib.numerics.parallel import progress_bar
+from gpcalib.numerics.progress import progress_in_stages
 from gpcalib.numerics.random import resolve_seed
 from gpcalib.planning.criteria import Criterion
 from gpcalib.planning.forecast.forecaster import Forecaster, check_replicates
 from gpcalib.planning.forecast.result import Forecast
-from gpcalib.planning.knowledge import Experiment, ModelOrPosterior
+from gpcalib.planning.knowledge import Experiment, ModelOrPosterior, Subset
 
 __all__ = ["preposterior"]
 
-_ROUNDS = (400, 800, 1600, 3200, 6400)
-_SD_TOLERANCE = 0.02
+_FIRST_WORK, _LEAST_REPLICATES, _MOST_REPLICATES = 1e9, 64, 6400
 
 
 @torch.inference_mode(False)
@@ -42,7 +41,7 @@ def preposterior(
         responses: the names of those to measure at every setting.
         method: `"bayes"` or `"modular"`, as in `calibrate`. Under `"modular"` the model's stated
             hyperparameters only generate the data.
-        replicates: by default, from 400 up to 6400 until each sd's Monte Carlo error is under 2%.
+        replicates: by default, from 64 up to 6400 until each sd's Monte Carlo error is under 2%.
         theta: generate the data at this θ, or at these rows in turn, as in Fig. 8.
         noise_covariance: as in `calibrate`, for a table with `x`'s rows and these responses.
         executor: runs the batches of replicates; by default this process's threads do.
@@ -59,10 +58,15 @@ def preposterior(
         experiment, criterion, method, resolve_seed(seed), executor=executor, theta=fixed
     )
     replicates = check_replicates(replicates)
-    with progress_bar("Forecasting", None, progress) as bar:
-        for total in [replicates] if replicates else _ROUNDS:
-            forecaster.extend([subset], total, bar)
-            forecast = forecaster.forecast(subset)
-            if torch.all(forecast.sd_stderr <= _SD_TOLERANCE * forecast.sd):
-                break
-    return forecast
+
+    def worst_error(subset: Subset) -> float:
+        found = forecaster.forecast(subset)
+        return float((2 * found.sd_stderr / found.sd).nan_to_num().max())
+
+    with progress_in_stages("Forecasting", progress) as stages:
+        if replicates:
+            forecaster.extend({subset: replicates}, stages, 1.0)
+        else:
+            first = forecaster.affordable(subset, _FIRST_WORK, _LEAST_REPLICATES)
+            forecaster.refine({subset: first}, _MOST_REPLICATES, stages, error=worst_error)
+    return forecaster.forecast(subset)

@@ -16,6 +16,7 @@ class Proposal:
 
     def __init__(self, knowledge: Knowledge, unknowns: Unknowns) -> None:
         self.model, self.unknowns, self.mixture = knowledge.model, unknowns, None
+        self.long_tailed = knowledge.long_tailed
         if knowledge.posterior is not None:
             self.mixture = fit_mixture(unknowns.encode(knowledge.posterior.thinned(4096)))
 

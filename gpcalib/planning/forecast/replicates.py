@@ -13,8 +13,8 @@ from gpcalib.model.measurements import Measurements
 from gpcalib.model.priors import Values
 from gpcalib.numerics.batching import in_chunks, select
 from gpcalib.numerics.gaussian import Gaussian
-from gpcalib.numerics.linalg import covariance_of
 from gpcalib.numerics.random import Stream, substream
+from gpcalib.planning.forecast.control import Control
 from gpcalib.planning.forecast.proposal import Proposal
 from gpcalib.planning.knowledge import Experiment
 
@@ -25,9 +25,10 @@ class Replicates(NamedTuple):
     """A batch of simulated data sets, with all that is needed to calibrate on them.
 
     Attributes:
-        envelope: a Gaussian that roughly covers all the data sets.
         truth: the generating θ, scaled. It serves the audit, and no analysis may use it.
+        weight: of each replicate in the forecast.
         estimates: each replicate's own φ, under the modular method.
+        surrogate: a cheaper likelihood to temper, so close that weights usually correct it.
     """
 
     experiment: Experiment
@@ -35,13 +36,17 @@ class Replicates(NamedTuple):
     targets: Targets | None
     proposal: Proposal
     data: Measurements
-    envelope: Gaussian
     truth: Tensor
+    weight: Tensor
     estimates: Values
+    control: Control | None = None
+    surrogate: Likelihood | None = None
 
     def rows(self, index: Tensor) -> "Replicates":
         data, estimates = self.data.rows(index), select(self.estimates, index)
-        return self._replace(data=data, truth=self.truth[index], estimates=estimates)
+        return self._replace(
+            data=data, truth=self.truth[index], weight=self.weight[index], estimates=estimates
+        )
 
     def log_likelihood(self, values: Values, rows: Tensor) -> Tensor:
         """Of `len(rows) x count x length` values, each against its own replicate."""
@@ -76,8 +81,8 @@ class Replicates(NamedTuple):
 
 def simulate(
     experiment: Experiment, likelihood: Likelihood, truth: Values, seed: int
-) -> tuple[Measurements, Gaussian]:
-    """Eq. 9 at each row of `truth`, given any past measurements; and the data sets' envelope.
+) -> Measurements:
+    """Eq. 9 at each row of `truth`, given any past measurements.
 
     A response's random numbers depend only on the seed and its position, so subsets share them.
     """
@@ -91,7 +96,6 @@ def simulate(
         scores.append(normal[:, :n].clone())
         repeated = torch.repeat_interleave(experiment.count - 1)
         squares.append(normal.new_zeros(count, n).index_add(-1, repeated, normal[:, n:].square()))
-    within = design.x.new_zeros(*layout.entries.shape, layout.entries.shape[-1])
 
     past, is_old = experiment.past, layout.masked(layout.entries < old)
     seen = torch.zeros_like(design.known)
@@ -99,10 +103,9 @@ def simulate(
 
     def draw(
         white: Tensor, of_noise: Tensor, squares: Tensor, values: Values
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor]:
         grid = likelihood.emulate(values["theta"])
         gaussian, y, errors = likelihood.gaussian(values, grid), layout.arrange(seen), None
-        within.add_(gaussian.covariance.expand(*white.shape, -1).sum(0) / count)
         if likelihood.has_log_errors:
             errors = likelihood.log_errors(values, grid, gaussian)
             gaussian, y, _ = errors.stand_in(y, is_old)
@@ -111,18 +114,17 @@ def simulate(
         squares = squares * likelihood.noise(values, grid) * design.repeats
         if past is not None:
             y[:, :old], squares[:, :old] = past.means, past.squares
-        return y, squares, gaussian.mean
+        return y, squares
 
     white = torch.cat(scores, -1)[:, layout.entries]
     further = Stream(substream(seed, 2), model.device).normal(
         count, len(seen) * likelihood.has_log_errors
     )
     random = white, further, torch.cat(squares, -1)
-    y, scatter, mean = in_chunks(draw, cost.chunk(likelihood), *random, truth)
+    y, scatter = in_chunks(draw, cost.chunk(likelihood), *random, truth)
     if not y.isfinite().all():
         raise ValueError("the simulator or a term is undefined for part of the prior; narrow it")
-    envelope = Gaussian(mean.mean(0), within + covariance_of(mean.transpose(0, 1)).nan_to_num())
-    return Measurements(design, y, scatter), envelope
+    return Measurements(design, y, scatter)
 
 
 def _agreeing_with(seen: Tensor, old: Tensor, joint: Gaussian, scores: Tensor) -> Tensor:

@@ -23,6 +23,8 @@ class Forecast(Tabular):
         variances: each replicate's posterior variances, `replicates x r`.
         errors: each replicate's posterior mean less its true θ.
         ranks: each replicate's posterior probability below its true θ.
+        weights: how much each replicate counts, with a mean of 1. They differ under the default
+            discrepancy, whose rare large values matter most and so are simulated more often.
     """
 
     parameters: tuple[str, ...]
@@ -33,6 +35,7 @@ class Forecast(Tabular):
     variances: Tensor
     errors: Tensor
     ranks: Tensor
+    weights: Tensor
 
     @property
     def replicates(self) -> int:
@@ -49,16 +52,20 @@ class Forecast(Tabular):
     @property
     def rmse(self) -> Tensor:
         """The real error of the posterior mean. An honest method's matches `sd`."""
-        return self.errors.square().mean(0).sqrt()
+        return self._average(self.errors.square()).sqrt()
 
     @property
     def rmse_stderr(self) -> Tensor:
-        return (self.errors.square().std(0) / (2 * self.rmse * self.replicates**0.5)).nan_to_num()
+        scatter = (self.weights[:, None] * (self.errors.square() - self.rmse.square())).std(0)
+        return (scatter / (2 * self.rmse * self.replicates**0.5)).nan_to_num()
 
     @property
     def coverage(self) -> Tensor:
         """The share of the central 95% intervals that held the true θ."""
-        return ((self.ranks - 0.5).abs() <= 0.475).double().mean(0)
+        return self._average(((self.ranks - 0.5).abs() <= 0.475).double())
+
+    def _average(self, values: Tensor) -> Tensor:
+        return self.weights @ values / self.replicates
 
     def to_frame(self) -> pd.DataFrame:
         """One row for each parameter."""
@@ -70,7 +77,8 @@ class Forecast(Tabular):
         """A histogram of the replicates' posterior sds, for each uncertain parameter."""
         shown = self.prior_sd.nonzero().flatten().tolist()
         sds, mean = (t[..., shown].cpu().numpy() for t in (self.variances.sqrt(), self.sd))
-        return plots.replicate_sds(sds, mean, [self.parameters[i] for i in shown], axes)
+        names, weights = [self.parameters[i] for i in shown], self.weights.cpu().numpy()
+        return plots.replicate_sds(sds, weights, mean, names, axes)
 
     def _caption(self) -> str:
         return f"Forecast for {listing(self.responses)}, from {self.replicates} replicates"

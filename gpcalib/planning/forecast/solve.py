@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from gpcalib.calibration.modular import Module2, classical
 from gpcalib.model.calibration_model import CalibrationModel
@@ -12,15 +13,18 @@ from gpcalib.model.likelihood import Likelihood
 from gpcalib.model.priors import Unknowns, Values
 from gpcalib.numerics.random import substream
 from gpcalib.planning.criteria import Criterion
+from gpcalib.planning.forecast.control import Control
+from gpcalib.planning.forecast.nodes import NodeSource
 from gpcalib.planning.forecast.outcomes import Outcomes, Solved
 from gpcalib.planning.forecast.proposal import Proposal
 from gpcalib.planning.forecast.quadrature import solve_by_quadrature
 from gpcalib.planning.forecast.replicates import Replicates, simulate
-from gpcalib.planning.forecast.shared_nodes import solve_on_shared_nodes
-from gpcalib.planning.forecast.tempering import solve_by_tempering
+from gpcalib.planning.forecast.shared_nodes import nodes_may_pay, solve_on_shared_nodes
+from gpcalib.planning.forecast.surrogate import surrogate_of
+from gpcalib.planning.forecast.tempering import solve_by_tempering, tempering_work
 from gpcalib.planning.knowledge import Experiment, Subset
 
-__all__ = ["Solver", "simulate_and_solve"]
+__all__ = ["Solver", "replicate_work", "simulate_and_solve"]
 
 Solver = Callable[[Replicates, int], Solved]
 """Takes a batch of replicates and a seed. What it leaves goes to the next solver."""
@@ -33,9 +37,15 @@ def simulate_and_solve(
     criterion: Criterion,
     method: str,
     truth: Values,
+    weight: Tensor,
     seed: int,
+    is_controlled: bool,
 ) -> Outcomes:
-    """Simulate measuring `subset` at each row of `truth`, and calibrate on each data set."""
+    """Simulate measuring `subset` at each row of `truth`, and calibrate on each data set.
+
+    Args:
+        is_controlled: whether the truths follow the analyses' own prior, as `Control` needs.
+    """
     model, design, modular = experiment.model, experiment.design(subset), method == "modular"
 
     def likelihood_under(own: CalibrationModel) -> tuple[Likelihood, Targets | None]:
@@ -44,27 +54,51 @@ def simulate_and_solve(
 
     likelihood, targets = likelihood_under(model)
     check_side(likelihood.layout.entries.shape[-1])
-    data, envelope = simulate(experiment, likelihood, truth, substream(seed, 0))
+    data = simulate(experiment, likelihood, truth, substream(seed, 0))
 
     unknowns, estimates = model.unknowns(likelihood.responses, design.noisy), {}
-    solvers: list[Solver] = [solve_on_shared_nodes, solve_by_tempering]
-    if likelihood.has_log_errors:  # shared nodes need a density that is Gaussian in the data
-        solvers = [solve_by_tempering]
     if modular:
         likelihood, targets = likelihood_under(classical(model))
         module2 = Module2(likelihood)
         unknowns = Unknowns({"theta": model.priors["theta"]})
         estimates = module2.values(module2.fit(data))
-        solvers = [
-            solve_by_quadrature if len(model.free) == 1 and not targets else solve_by_tempering
-        ]
 
     proposal, scaled = Proposal(experiment, unknowns), experiment.scaled(truth["theta"])
-    batch = Replicates(experiment, likelihood, targets, proposal, data, envelope, scaled, estimates)
-    outcomes, left = solvers[0](batch, substream(seed, 1))
-    for number, solver in enumerate(solvers[1:], 2):
+    batch = Replicates(experiment, likelihood, targets, proposal, data, scaled, weight, estimates)
+    if modular:
+        solver = solve_by_quadrature if len(model.free) == 1 and not targets else solve_by_tempering
+        return solver(batch, substream(seed, 1)).outcomes._replace(weight=weight)
+
+    control, batch = (
+        Control(likelihood),
+        batch._replace(surrogate=surrogate_of(experiment, likelihood)),
+    )
+    linearised, prior_weight = control.over_the_prior(experiment, len(scaled), substream(seed, 4))
+    solvers: list[Solver] = [solve_by_tempering, _temper_exactly]
+    # Shared nodes need a density that is Gaussian in the data.
+    if not likelihood.has_log_errors and nodes_may_pay(batch, linearised):
+        solvers.insert(0, solve_on_shared_nodes)
+        is_controlled &= NodeSource(proposal, likelihood, nest=not targets).inner == 1
+    outcomes = _in_turn(solvers, batch._replace(control=control if is_controlled else None), seed)
+    outcomes = outcomes._replace(weight=weight)
+    return outcomes.controlled(linearised, prior_weight) if is_controlled else outcomes
+
+
+def _temper_exactly(batch: Replicates, seed: int) -> Solved:
+    return solve_by_tempering(batch._replace(surrogate=None), seed)
+
+
+def _in_turn(solvers: list[Solver], batch: Replicates, seed: int) -> Outcomes:
+    outcomes, left = solvers[0](batch, substream(seed, 1, 0))
+    for number, solver in enumerate(solvers[1:], 1):
         if len(left):
-            more, still = solver(batch.rows(left), substream(seed, number))
+            more, still = solver(batch.rows(left), substream(seed, 1, number))
             outcomes.overwrite(left, more)
             left = left[still]
     return outcomes
+
+
+def replicate_work(experiment: Experiment, subset: Subset) -> float:
+    """Roughly what one replicate takes if it must be tempered, in the units of `cost.work`."""
+    likelihood = Likelihood(experiment.model, design := experiment.design(subset))
+    return tempering_work(experiment.model.unknowns(design.responses, design.noisy), likelihood)

@@ -14,7 +14,7 @@ from gpcalib.numerics.linalg import cholesky, eye_like, psd_root, whiten
 from gpcalib.planning.criteria import Criterion
 from gpcalib.planning.knowledge import Knowledge
 
-__all__ = ["Linearised", "require_slopes"]
+__all__ = ["Linearised", "require_slopes", "updated_covariance"]
 
 _SLOPE_ERROR = 0.15  # relative
 _STEP = 1e-4  # of the prior's sd
@@ -38,21 +38,38 @@ def require_slopes(knowledge: Knowledge, *, of_inputs: bool = False) -> None:
             )
 
 
+def updated_covariance(root: Tensor, white: Tensor) -> Tensor:
+    """(C⁻¹ + WᵀW)⁻¹, from C's symmetric root and whitened slopes `... x entries x r`."""
+    new = white @ root
+    half = whiten(cholesky(new.mT @ new + eye_like(root)), root)
+    return half.mT @ half
+
+
 class Linearised:
     """Works on any blocks of the design's entries that begin with the past measurements.
 
     Results have the shape `... x nodes x blocks x ...`, where the first dimensions come from a
     batch of designs, whose x is then `... x 1 x n x d`.
+
+    Args:
+        values, weight: the nodes, and how much each counts.
     """
 
     def __init__(
-        self, knowledge: Knowledge, design: Design, values: Values, criterion: Criterion
+        self,
+        knowledge: Knowledge,
+        design: Design,
+        values: Values,
+        criterion: Criterion,
+        weight: Tensor | None = None,
     ) -> None:
         self.knowledge, self.targets = knowledge, criterion.targets(design, knowledge.model)
         self.likelihood = (
             self.targets.likelihood if self.targets else Likelihood(knowledge.model, design)
         )
         self.values, model = values, knowledge.model
+        weight = torch.ones_like(values["theta"][:, 0]) if weight is None else weight
+        self.weight = (weight / weight.sum()).view(-1, 1, 1, 1)
         self.grid = self.likelihood.emulate(values["theta"])
         # Central differences need only the mean, and stay differentiable in x.
         self.slopes = torch.stack([self._slope(i) for i in model.free])
@@ -85,9 +102,8 @@ class Linearised:
         """The blocks' Gaussian, whose means are the slopes; and those slopes whitened."""
         shape = self.grid.simulated.shape[-2:]
         slopes = layout.read(self.slopes[..., : shape.numel()].unflatten(-1, shape))
-        covariance = self.likelihood.gaussian(self.values, self.grid, layout).covariance
         # A block is a whole experiment here, so no two are pooled.
-        measured = Gaussian(slopes.unsqueeze(-2), covariance.unsqueeze(-3))
+        measured = self.likelihood.gaussian(self.values, self.grid, layout).apart(slopes)
         return measured, measured.whiten(measured.mean.movedim(0, -1)).squeeze(-3)
 
     def information(self, layout: Layout) -> Tensor:
@@ -104,13 +120,12 @@ class Linearised:
         """
         measured, white = self._measured(layout)
         if covariance is None:
-            new = white[..., self.knowledge.past_entries :, :] @ self.root
-            half = whiten(cholesky(new.mT @ new + eye_like(self.root)), self.root)
-            each = half.mT @ half
+            each = updated_covariance(self.root, white[..., self.knowledge.past_entries :, :])
         else:
             each = covariance.expand(*white.shape[:-2], -1, -1)
+        average = (self.weight * each).sum(-4)
         if self.targets is None:
-            return each.mean(-4), None
+            return average, None
         # Conditioning is linear, so it takes the slopes as it would take the means.
         slopes = self.slopes[..., None, self.grid.simulated.shape[-2:].numel() :, None]
         prior = self.targets.prior(self.values, self.grid).covariance.unsqueeze(-4)
@@ -118,7 +133,7 @@ class Linearised:
         given = measured.condition(white.new_zeros(()), Gaussian(slopes, prior), cross)
         left = given.mean[..., 0].movedim(0, -1)
         variance = given.covariance[..., 0, 0] + ((left @ each) * left).sum(-1)
-        return each.mean(-4), variance.mean((-3, -1))
+        return average, (self.weight[..., 0] * variance).sum(-3).mean(-1)
 
 
 class _UncertainMean(Term):

@@ -9,10 +9,9 @@ from torch import Tensor
 
 from gpcalib.kernels.kronecker import Cells
 from gpcalib.model import cost
-from gpcalib.model.design import Layout, check_side
+from gpcalib.model.design import Layout
 from gpcalib.model.priors import Values
 from gpcalib.numerics.batching import chunk_size, in_chunks
-from gpcalib.numerics.gaussian import Gaussian
 from gpcalib.numerics.linalg import LOG2_E
 from gpcalib.numerics.parallel import checkpoint, run_tasks
 from gpcalib.planning.criteria import Criterion
@@ -46,9 +45,9 @@ class Screen:
         self.design = experiment.design(candidates)
         held = experiment.model.emulator.cost(self.design.x.shape[-2], self.design.responses)
         self.nodes = min(nodes, max(2, _HELD_VALUES // held))
-        self.values = experiment.draw(self.nodes, seed)
+        values, weight = experiment.weighted_draws(self.nodes, seed)
         with torch.no_grad():
-            self.linearised = Linearised(experiment, self.design, self.values, criterion)
+            self.linearised = Linearised(experiment, self.design, values, criterion, weight)
 
     def local(self, subsets: Sequence[Subset]) -> list[float]:
         return self._score(
@@ -58,16 +57,15 @@ class Screen:
     def confusion(self, subsets: Sequence[Subset]) -> list[float]:
         theta, means, typical = self._cloud
         likelihood, past = self.linearised.likelihood, self.experiment.past_entries
-        central = likelihood.simulate(typical["theta"])
+        grid = self.linearised.grid
+        central = grid.at(
+            typical["theta"], grid.moments.averaged(likelihood.simulate(typical["theta"]).simulated)
+        )
 
         def score(layout: Layout) -> Tensor:
-            emulated = self.linearised.grid.moments.covariance(layout.cells, layout.cells)
-            emulated = emulated.mean(0) if emulated.dim() > 3 else emulated
-            errors = likelihood.errors(typical, central, layout)
             responses = layout.read(means)
-            white = (
-                Gaussian(responses, emulated + errors).whiten(responses.movedim(0, -1))[:, past:].mT
-            )
+            errors = likelihood.gaussian(typical, central, layout)
+            white = errors.whiten(responses.movedim(0, -1))[:, past:].mT
             closeness = torch.cdist(white, white).square_().mul_(-0.25 * LOG2_E)
             closeness.diagonal(dim1=-2, dim2=-1).fill_(-torch.inf)
             weight = closeness.sub_(closeness.amax(-1, keepdim=True)).clamp_min_(-300).exp2_()
@@ -102,10 +100,10 @@ class Screen:
 
         tasks = []
         for size, alike in groupby(subsets, len):
-            check_side(self.experiment.side(size))
+            self.experiment.check_size(size)
             members = list(alike)
             step = chunk_size(
-                (held + self.nodes * self.experiment.side(size) ** 2) // 2, self.design.x.device
+                (held + self.nodes * self.experiment.matrix_size(size)) // 2, self.design.x.device
             )
             tasks += [partial(run, members[i : i + step]) for i in range(0, len(members), step)]
         return [value for values in run_tasks(tasks) for value in values]
