@@ -32,9 +32,9 @@ SECTIONS = {
 INTERNAL = """
     believing by_name check_unchanged constrained correlation cost custom_fit dependent derived
     draw evaluate exact feasible forward involved labels likelihood links locate_parameters
-    log_errors log_prob mean_cost moments predictor private_copy resembles scalars scaled screen
-    sds setup split spread_points standardised_covariance standardised_mean steps surrogate
-    survey unknowns white work
+    log_errors log_prob mean_cost mean_work moments predictor private_copy resembles scalars scaled
+    screen sds setup slopes split spread_points standardised_covariance standardised_mean steps
+    surrogate survey unknowns white work
 """.split()  # noqa: SIM905
 
 

@@ -146,9 +146,9 @@ class Experiment(Knowledge):
 
     @property
     def independent(self) -> bool:
-        """Whether the likelihood needs no matrix."""
+        """Whether neither the likelihood nor the screen needs a matrix."""
         is_shared = self.noise is not None or (self.past and self.past.design.shared is not None)
-        return self.model.independent_errors and not is_shared
+        return self.model.independent_errors and not is_shared and not self.model.terms
 
     def matrix_size(self, size: int) -> int:
         """About how many numbers the likelihood of `size` responses holds for each θ."""

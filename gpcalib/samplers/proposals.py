@@ -36,20 +36,19 @@ def _autoregress(white: Tensor, step: Tensor, dof: int, stream: Stream) -> Propo
 
 
 def crank_nicolson(
-    points: Tensor, guides: Tensor, step: Tensor, stream: Stream, tied: int | None = None
+    points: Tensor, guides: Tensor, step: Tensor, stream: Stream, tied: Tensor | None = None
 ) -> Proposed:
     """Towards a fresh draw from a Student t fitted to `guides`: best for a unimodal target.
 
     Args:
-        tied: how many leading coordinates may form thin ridges; by default all. The correlations
+        tied: marks the coordinates that may form thin ridges; by default all. The correlations
             of the others are shrunk, so that few guides are enough.
     """
     centre, covariance = guides.mean(-2, keepdim=True), covariance_of(guides)
     if tied is not None:
         count, dimension = guides.shape[-2:]
-        kept = torch.full_like(covariance[0], count / (count + dimension)).fill_diagonal_(1)
-        kept[:tied, :tied] = 1
-        covariance *= kept
+        whole = (tied & tied[:, None]).fill_diagonal_(True)
+        covariance = covariance.where(whole, covariance * count / (count + dimension))
     covariance.diagonal(dim1=-2, dim2=-1).mul_(1 + 1e-12).add_(1e-30)
     factor = cholesky(covariance)
     moved = _autoregress((points - centre) @ inverse_root(factor).mT, step, _DOF, stream)

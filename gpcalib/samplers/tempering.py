@@ -94,7 +94,7 @@ def temper(
     travel: float = _TRAVEL_PER_STAGE,
     follow_modes: bool = False,
     gibbs: Gibbs | None = None,
-    tied: int | None = None,
+    tied: Tensor | None = None,
     on_stage: Callable[[Tensor, Tensor, Tensor], None] | None = None,
 ) -> Tempered:
     """Draws from each target, starting with `problems x particles x dimension` from the base.
@@ -109,6 +109,7 @@ def temper(
         on_stage: gets the points, log densities and powers of the problems about to be resampled.
     """
     free = torch.arange(start.shape[-1], device=start.device) if gibbs is None else gibbs.others
+    tied = tied if tied is None else tied[free]
     state = _initial_state(bridge, start, len(free))
     draws = start.new_empty(len(start), snapshots, *start.shape[1:])
     mixtures: dict[int, Mixture] = {}
@@ -241,7 +242,7 @@ def _sweep(
     bridge: Bridge,
     state: _State,
     free: Tensor,
-    tied: int | None,
+    tied: Tensor | None,
     mixtures: dict[int, Mixture],
     stream: Stream,
 ) -> Tensor:

@@ -160,9 +160,6 @@ class NodeSums:
             alike = ((control - weight * total) * own[:, None] / total)[solved] * share[..., 0]
             left = (drift.diagonal(dim1=-2, dim2=-1) - alike.sum(0)).square().sum(0)
             squares.diagonal().copy_(squares.diagonal().minimum(left))
-        if not self.source.is_even:  # like any sample, the nodes understate their own spread
-            effective = self.totals.effective_nodes().clamp_min(2)[:, None, None]
-            covariance = covariance * effective / (effective - 1)
         shared = torch.zeros_like(covariance)
         shared[solved] = _SETS / (_SETS - 1) * squares / max(len(solved), 1)
         variance = (squared.sum(1) - predicted.sum(1).square()).sum(-1) / max(self.sizes[-1], 1)

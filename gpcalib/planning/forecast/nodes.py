@@ -51,8 +51,6 @@ class NodeSource:
         wanted = min(widest, _MOST_SDS) * _INNER_PER_SD * (blocks > 1)
         self.inner = 2 ** (wanted - 1).bit_length() if wanted else 1
         self.blocks = blocks if self.inner > 1 else 1
-        # Sobol nodes in one or two dimensions are far more accurate than their number suggests.
-        self.is_even = proposal.even and proposal.unknowns.size <= 2
         # Hyperparameters spread wider than their prior, for the replicates in its tails.
         self.stretch = self.membership.new_full(
             (len(self.owned),), _WIDENING if proposal.even else 1.0

@@ -42,7 +42,8 @@ def solve_on_shared_nodes(batch: Replicates, seed: int) -> Solved:
     """Doubles the nodes for the replicates that have too few effective ones, while that pays."""
     sums, likelihood, dimension = NodeSums(batch), batch.likelihood, batch.proposal.unknowns.size
     inner, blocks = sums.source.inner, sums.source.blocks
-    even = sums.source.is_even
+    # Sobol nodes in one or two dimensions are far more accurate than their number suggests.
+    even = batch.proposal.even and dimension <= 2
     ample = _EVEN_AMPLE * dimension if even else _AMPLE // (1 + (batch.control is not None))
     fewest = _EVEN_AMPLE if even else ample // 3
     node_work = cost.work(likelihood) + (2 * inner - 1) * likelihood.matrix_size

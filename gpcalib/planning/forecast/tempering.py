@@ -28,8 +28,16 @@ _LEAST_KEPT = 0.5  # of the effective particles, by the weights that correct a s
 _DISAGREEMENT = 0.12  # of the variance
 
 
+def _tied(unknowns: Unknowns, likelihood: Likelihood) -> Tensor:
+    """Marks the coordinates that can move the mean, and so can trade off closely."""
+    model = likelihood.model
+    moving = {"theta", *(name for term in model.terms for name in term.priors())}
+    marks = [name in moving for name, prior in unknowns.priors.items() for _ in range(prior.size)]
+    return torch.tensor(marks, device=model.device)
+
+
 def _particles(unknowns: Unknowns, likelihood: Likelihood) -> int:
-    wanted = _PARTICLES_PER_PARAMETER * unknowns.priors["theta"].size + explored(
+    wanted = _PARTICLES_PER_PARAMETER * int(_tied(unknowns, likelihood).sum()) + explored(
         unknowns, likelihood
     )
     return max(_FEWEST_PARTICLES, wanted + wanted % 2)
@@ -103,7 +111,7 @@ def _two_populations(batch: Replicates, particles: int, stream: Stream) -> tuple
     start = proposal.feasible_draws(2 * count * particles, int(stream.integers(2**31)))
     # Shuffled, since blocks of one Sobol sequence would not be independent.
     start = start[stream.uniform(len(start)).argsort()].view(2 * count, particles, -1)
-    gibbs, tied = block_moves(rough, stream), proposal.unknowns.priors["theta"].size
+    gibbs, tied = block_moves(rough, stream), _tied(proposal.unknowns, batch.likelihood)
     z = temper(bridge, start, stream, gibbs=gibbs, tied=tied).draws[:, 0]
     kept = z.new_ones(count, 2)
     if batch.surrogate is not None:

@@ -74,8 +74,10 @@ class Linearised:
         # Central differences need only the mean, and stay differentiable in x.
         self.slopes = torch.stack([self._slope(i) for i in model.free])
         self.root = psd_root(knowledge.covariance)
-        uncertain = (term for term in model.terms if term.provides("mean"))
-        self.likelihood.terms += [_UncertainMean(term, knowledge) for term in uncertain]
+        for term in model.terms:
+            if term.provides("mean"):
+                self.likelihood.terms.append(_UncertainMean(term, knowledge))
+                self.likelihood.independent = False
 
     def _slope(self, parameter: int) -> Tensor:
         """The change in the measurements' mean and then the targets', for each prior sd."""

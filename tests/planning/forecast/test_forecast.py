@@ -93,7 +93,7 @@ def test_modular_replicates_match_calibrating_each_data_set(r, monkeypatch):
     forecast = gc.preposterior(
         problem.model, problem.x, problem.names, method="modular", replicates=8
     )
-    tables = seen[0][0].means.view(8, 2, 7).mT * problem.emulator.scale + problem.emulator.centre
+    tables = seen[0].means.view(8, 2, 7).mT * problem.emulator.scale + problem.emulator.centre
     # Replicates search from the central start alone.
     descend = Module2._descend
     monkeypatch.setattr(
