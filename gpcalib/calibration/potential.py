@@ -61,6 +61,8 @@ class Potential:
             raise ValueError(_NO_LATENTS)
         self.sites, self.size, self.nesting = survey.sites, survey.size, survey.nesting
         self.device = next(iter(self.sites.values())).value.device
+        self.main = torch.zeros(self.size, dtype=torch.bool, device=self.device)
+        self.main[self.sites["theta"].columns if "theta" in self.sites else slice(None)] = True
         self.uses_float64 = True
         self.discrete, self.broadcasts, self._batch = survey.discrete, False, batch
         if batch is not None:

@@ -154,12 +154,8 @@ def _converge(
         affordable = max(potential.batch // STARTS, min(potential.batch // 4, _USUAL_COPIES))
         most = max(1, min(_MAX_COPIES, ess // _DRAWS_PER_COPY, affordable))
         stream, steering = Stream(own, potential.device), forces if surrogate else None
-        return BatchedChains(
-            potential, exploration, copies or most, is_main, stream, steering, on_step
-        )
+        return BatchedChains(potential, exploration, copies or most, stream, steering, on_step)
 
-    is_main = torch.zeros(potential.size, dtype=torch.bool, device=potential.device)
-    is_main[potential.sites["theta"].columns if "theta" in potential.sites else slice(None)] = True
     labels = [name for name, site in potential.sites.items() for _ in range(site.value.numel())]
     main = [name == "theta" or "theta" not in labels for name in labels]
     options = labels, torch.tensor(main, device=potential.device), ess, seed, on_step

@@ -29,15 +29,25 @@ class Barriers:
         outlier = (log_density + distance / 2).topk(_OUTLIERS).indices
         ends = torch.stack([outlier, distance.argmin(-1, keepdim=True).expand_as(outlier)], -1)
         rows = torch.arange(len(points), device=points.device)[:, None, None]
-        self._stages.append((points[rows, ends], log_density[rows, ends].amin(-1), power))
+        pairs = points[rows, ends].flatten(0, 1), log_density[rows, ends].amin(-1).flatten()
+        self._stages.append((*pairs, power.repeat_interleave(_OUTLIERS)))
 
-    def deepest(self, target: Target) -> float:
-        """How many nats the tempered density falls below both ends of any pair."""
+    def any_deeper(self, target: Target, nats: float) -> bool:
+        """Whether the tempered density falls so far below both ends of some pair, by every way.
+
+        The straight way cuts through a funnel's wall. Moving θ and the rest in turn does not.
+        """
         ends, lower, power = map(torch.cat, zip(*self._stages, strict=True))
-        ends, lower, power = ends[power > 0], lower[power > 0], power[power > 0, None]
-        if not len(power):
-            return 0.0
-        between = torch.stack([ends[:, :, 0].lerp(ends[:, :, 1], share) for share in _ALONG])
-        log_prior, log_likelihood, _ = target(between.flatten(0, -2))
-        shape = between.shape[:-1]
-        return float((lower - log_prior.view(shape) - power * log_likelihood.view(shape)).max())
+        barred = power > 0
+        for held in (None, 0, 1):
+            ends, lower, power = ends[barred], lower[barred], power[barred]
+            if not len(power):
+                return False
+            shares = _ALONG if held is None else (0, *_ALONG, 1)
+            way = torch.stack([ends[:, 0].lerp(ends[:, 1], share) for share in shares])
+            way = way if held is None else way.where(target.main, ends[:, held])
+            log_prior, log_likelihood = (
+                t.view(way.shape[:-1]) for t in target(way.flatten(0, 1))[:2]
+            )
+            barred = (lower - log_prior - power * log_likelihood).amax(0) > nats
+        return bool(barred.any())

@@ -56,14 +56,13 @@ class BatchedChains:
         target: Target,
         exploration: Exploration,
         copies: int,
-        main: Tensor,
         stream: Stream,
         surrogate: Surrogate | None,
         on_step: Callable[[], object],
     ) -> None:
         self.on_step = on_step
         self.target, self.stream, self.surrogate = target, stream, surrogate
-        self.particles, self.proposal = exploration.draws, Jumps(exploration, main, stream)
+        self.particles, self.proposal = exploration.draws, Jumps(exploration, stream)
         self.count, self.jumps = STARTS * copies, 1
         self.hamiltonian, self.log_step, self.forces = False, 0.0, target
         self.acceptance = _ACCEPTANCE
@@ -136,7 +135,7 @@ class BatchedChains:
         self.work_harder(min(max(shortfall / 3, 1), 3) * (1 + round_ / 2))
 
     def missed(self) -> float:
-        return self.proposal.missed(self._visited())
+        return self.proposal.exploration._replace(modes=self.proposal.modes).missed(self._visited())
 
     def step(self) -> None:
         for _ in range(self.jumps):

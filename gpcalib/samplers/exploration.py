@@ -47,10 +47,17 @@ class Exploration(NamedTuple):
     modes: Mixture
     particles: int  # in each population
     log_evidence: float
+    main: Tensor  # as in `Target`
 
     @property
     def draws(self) -> Tensor:
         return self.populations.flatten(0, 1)
+
+    def missed(self, posterior: Tensor) -> float:
+        """The `missed_mass`. A funnel's neck is no other mode, and the chains will find it."""
+        if self.modes.is_one_funnel(self.main):
+            return 0.0
+        return missed_mass(self.modes, self.populations, posterior)
 
 
 def missed_mass(mixture: Mixture, populations: Tensor, posterior: Tensor) -> float:
@@ -91,14 +98,15 @@ def explore(
         log_evidence = float(tempered.log_evidence.logsumexp(0) - torch.tensor(count).log())
         # Where a few particles have met several modes, there may be more that they all passed by.
         trusted = barriers is None or (
-            tempered.ruggedness.max() < _RUGGED and barriers.deepest(target) < _BARRIER
+            tempered.ruggedness.max() < _RUGGED and not barriers.any_deeper(target, _BARRIER)
         )
         if trusted and log_evidence > highest - _LOST_EVIDENCE:
             draws = populations.flatten(0, 1)
             modes = resolve_modes(draws, max(tempered.mixtures.values(), key=len, default=None))
             allowed = MOST_MISSED if _GROWTH * total > most else _LITTLE_MISSED
-            if missed_mass(modes, populations, draws) <= allowed:
-                return Exploration(populations, modes, particles, log_evidence)
+            found = Exploration(populations, modes, particles, log_evidence, target.main)
+            if found.missed(draws) <= allowed:
+                return found
         total, highest = _GROWTH * total, max(highest, log_evidence)
     raise ConvergenceError(
         f"independent populations of {total // _GROWTH} particles in all do not agree on the "
@@ -131,6 +139,6 @@ def _temper(
         snapshots=2,
         patience=patience,
         travel=travel,
-        follow_modes=True,
+        follow_modes=target.main,
         on_stage=barriers.note if barriers else None,
     )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gpcalib.numerics.random import Stream
-from gpcalib.samplers.exploration import Exploration, missed_mass
+from gpcalib.samplers.exploration import Exploration
 from gpcalib.samplers.flow import Flow
 from gpcalib.samplers.mixture import Mixture, fit_mixture, resolve_modes
 
@@ -22,18 +22,14 @@ _NEGLIGIBLE = 1e4  # nats below the highest density
 
 
 class Jumps:
-    """A mixture knows separate modes. A flow follows funnels and bends in many dimensions.
+    """A mixture knows separate modes. A flow follows funnels and bends in many dimensions."""
 
-    Args:
-        main: marks θ's coordinates, whose spread the others may set.
-    """
-
-    def __init__(self, exploration: Exploration, main: Tensor, stream: Stream) -> None:
-        self.exploration, self.main, self.stream = exploration, main, stream
+    def __init__(self, exploration: Exploration, stream: Stream) -> None:
+        self.exploration, self.stream, size = exploration, stream, len(exploration.main)
         self.modes = exploration.modes
         self.mixture = _with_fair_modes(exploration.draws, self.modes)
         self.flow: Flow | None = None
-        self.may_flow = len(main) in _FLOW_DIMENSIONS
+        self.may_flow = size in _FLOW_DIMENSIONS
         self.seen: list[Tensor] = []  # rows of the log density and the point
 
     def sample(self, count: int) -> tuple[Tensor, Tensor]:
@@ -79,21 +75,11 @@ class Jumps:
 
     def refit_flow(self) -> None:
         if self.may_flow:
-            order = self.main.byte().argsort(stable=True)
+            order = self.exploration.main.byte().argsort(stable=True)
             self.flow = self.flow or Flow(self.exploration.draws, order, self.stream)
             seen = torch.cat(self.seen)[-_MOST_KEPT:]
             seen = seen[seen[:, 1:].isfinite().all(-1)]
             self.flow.fit(seen[:, 1:], (seen[:, 0] - seen[:, 0].max()).clamp_min(-_NEGLIGIBLE))
-
-    def missed(self, visited: Tensor) -> float:
-        """The `missed_mass` of the explored populations, against where the chains have been."""
-        populations = self.exploration.populations
-        if self.flow is None:
-            return missed_mass(self.modes, populations, visited)
-        # A flow finds necks that the populations lack. Those are no modes, as θ alone shows.
-        populations, visited = populations[..., self.main], visited[:, self.main]
-        modes = resolve_modes(torch.cat([visited, populations.flatten(0, 1)]))
-        return missed_mass(modes, populations, visited)
 
     def give_up_flow(self) -> None:
         self.flow, self.may_flow = None, False

@@ -21,6 +21,7 @@ _MAX_SOFT_COMPONENTS = 32
 _LEAST_GAIN = 0.02  # in held-out log density, for doubling the components
 _FASTEST_SHRINKING = 0.2  # of a borrowed shape, since close relatives look like a narrow mode
 _EM_STEPS = 12
+_COVERED = 4  # a squared distance in sds, beyond the one for each dimension that is usual
 _BLOCKS = 8  # of neighbouring draws, which depend on one another and so are held out together
 
 
@@ -100,6 +101,17 @@ class Mixture:
         centred, within = self.centre - weight @ self.centre, self.within_factor()
         whole = cholesky(within @ within.mT + (centred.mT * weight) @ centred)
         return float(half_log_det(whole) + weight @ self._log_height)
+
+    def is_one_funnel(self, main: Tensor) -> bool:
+        """Whether, in the `main` coordinates, every component covers the narrowest one's centre."""
+        rows, centre = self.factor[:, main], self.centre[:, main]
+        factor = cholesky(rows @ rows.mT)
+        offset = (centre[half_log_det(factor).argmin()] - centre).unsqueeze(-1)
+        return bool(
+            (
+                (inverse_root(factor) @ offset).square().sum((-2, -1)) < len(offset[0]) + _COVERED
+            ).all()
+        )
 
     def within_factor(self) -> Tensor:
         """The Cholesky factor of the average component's scale."""

@@ -26,10 +26,12 @@ class Target(Protocol):
 
     Attributes:
         evaluations: how many points have been evaluated so far.
+        main: marks θ's coordinates, whose spread the others may set; or all, if there is no θ.
     """
 
     size: int
     evaluations: int
+    main: Tensor
     device: torch.device
 
     @property

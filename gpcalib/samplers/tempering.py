@@ -92,7 +92,7 @@ def temper(
     snapshots: int = 1,
     patience: int = 2000,
     travel: float = _TRAVEL_PER_STAGE,
-    follow_modes: bool = False,
+    follow_modes: Tensor | None = None,
     gibbs: Gibbs | None = None,
     tied: Tensor | None = None,
     on_stage: Callable[[Tensor, Tensor, Tensor], None] | None = None,
@@ -103,8 +103,9 @@ def temper(
         travel: how far the particles move at each temperature, in autocorrelation times.
         snapshots: how many times to record each population once it has arrived. They lie about one
             autocorrelation time apart, or `patience` sweeps where the moves are slower than that.
-        follow_modes: where one Student t fits badly, propose from a mixture with a component for
-            each mode. It is fitted to the particles that it moves, which biases them a little.
+        follow_modes: a `Target.main`. Where one Student t fits badly, proposals then come from a
+            mixture with a component for each mode. It is fitted to the particles that it moves,
+            which biases them a little.
         tied: as in `crank_nicolson`.
         on_stage: gets the points, log densities and powers of the problems about to be resampled.
     """
@@ -122,8 +123,8 @@ def temper(
         if rested.any():
             state.travel[rested], state.sweeps[rested] = 0, 0
             settled = rested & ~_climbing(state, rested, mixtures)
-            if follow_modes:
-                _refit(state, rested, mixtures, result.ruggedness)
+            if follow_modes is not None:
+                _refit(state, rested, follow_modes, mixtures, result.ruggedness)
             if len(index := (settled & ~arrived).nonzero().squeeze(-1)):
                 if on_stage is not None:
                     on_stage(state.points[index], state.log_density()[index], state.power[index])
@@ -174,7 +175,9 @@ def _evaluate(bridge: Bridge, points: Tensor, problem: Tensor) -> tuple[Tensor, 
     return log_base, log_ratio.masked_fill(~(log_base + log_ratio).isfinite(), -torch.inf)
 
 
-def _refit(state: _State, rested: Tensor, mixtures: dict[int, Mixture], ruggedness: Tensor) -> None:
+def _refit(
+    state: _State, rested: Tensor, main: Tensor, mixtures: dict[int, Mixture], ruggedness: Tensor
+) -> None:
     """Before resampling, while the particles are still distinct and a little too widely spread."""
     for row in rested.nonzero().flatten().tolist():
         problem = int(state.problem[row])
@@ -182,6 +185,7 @@ def _refit(state: _State, rested: Tensor, mixtures: dict[int, Mixture], ruggedne
             mixture = resolve_modes(state.points[row], mixtures.pop(problem, None))
             if len(mixture) > 1:
                 mixtures[problem] = mixture
+            if not mixture.is_one_funnel(main):
                 ruggedness[problem] = max(mixture.separation(), float(ruggedness[problem]))
 
 
