@@ -8,6 +8,7 @@ import torch
 from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
 from torch import Tensor
 
+from gpcalib.calibration.funnel import funnel_move
 from gpcalib.calibration.nuts import NutsChains
 from gpcalib.calibration.potential import Potential
 from gpcalib.calibration.program import Program
@@ -68,7 +69,7 @@ def sample(
     ess, seed = check_count(ess, "ess", 100, 1_000_000), resolve_seed(seed)
     potential = _potential(model, chunk)
     with progress_bar("Sampling", None, progress) as bar:
-        found = _converge(potential, sampler, ess, None, seed, likeness, bar.update)
+        found = _converge(model, potential, sampler, ess, None, seed, likeness, bar.update)
     draws, sizes, r_hat = (potential.unpack(figures.to(device)) for figures in found[:3])
     sizes, r_hat = ({name: v.flatten() for name, v in each.items()} for each in (sizes, r_hat))
     return Chains(draws, sizes, r_hat, found.record)
@@ -118,7 +119,7 @@ class ManyChains(MCMCKernel):
         model = partial(self.model, *args, **kwargs) if args or kwargs else self.model
         self.potential, self.seed = _potential(model, self.chunk), substream(self.seed, 0)
         options = _TUNING_ESS, self.copies, self.seed, self.surrogate, self.on_step
-        self.chains: Any = _converge(self.potential, "chains", *options).runner
+        self.chains: Any = _converge(model, self.potential, "chains", *options).runner
 
     @torch.no_grad()
     def sample(self, params: Any) -> dict[str, Tensor]:
@@ -135,6 +136,7 @@ def _potential(model: Callable[[], Any], chunk: int) -> Potential:
 
 @torch.no_grad()
 def _converge(
+    model: Callable[[], Any],
     potential: Potential,
     sampler: str,
     ess: int,
@@ -154,7 +156,10 @@ def _converge(
         affordable = max(potential.batch // STARTS, min(potential.batch // 4, _USUAL_COPIES))
         most = max(1, min(_MAX_COPIES, ess // _DRAWS_PER_COPY, affordable))
         stream, steering = Stream(own, potential.device), forces if surrogate else None
-        return BatchedChains(potential, exploration, copies or most, stream, steering, on_step)
+        move = funnel_move(model, exploration.draws) if isinstance(model, Program) else None
+        return BatchedChains(
+            potential, exploration, copies or most, stream, steering, move, on_step
+        )
 
     labels = [name for name, site in potential.sites.items() for _ in range(site.value.numel())]
     main = [name == "theta" or "theta" not in labels for name in labels]

@@ -148,6 +148,11 @@ class Likelihood:
             return Gaussian(mean, errors)
         return Gaussian(mean, self.emulator_covariance(grid, layout) + errors)
 
+    def white_slopes(self, grid: Grid, gaussian: Gaussian) -> Tensor:
+        """The simulator's change over each parameter's range, whitened: `... x entries x r`."""
+        slopes = self.layout.read(self.model.local.slopes(grid)).movedim(-3, -1)
+        return gaussian.whiten(slopes).flatten(-3, -2).nan_to_num(0, 0, 0)
+
     def log_errors(self, values: Values, grid: Grid, gaussian: Gaussian) -> LogErrors:
         layout, variance = self.layout, self.noise(values, grid, proportional=False)
         blank = variance.new_zeros(*layout.entries.shape, layout.entries.shape[-1])

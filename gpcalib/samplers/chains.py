@@ -12,12 +12,18 @@ from gpcalib.samplers.hamiltonian import trajectory
 from gpcalib.samplers.jumps import Jumps
 from gpcalib.samplers.target import Target
 
-__all__ = ["STARTS", "BatchedChains", "Surrogate"]
+__all__ = ["STARTS", "BatchedChains", "Move", "Surrogate"]
 
 Surrogate = Callable[[Tensor], Target]
 """Given the values at some posterior draws, a cheaper density that follows the target there."""
 
+Move = Callable[[Tensor, Stream], tuple[Tensor, Tensor]]
+"""A model's own proposal from each of some points, with Hastings's correction."""
+
 STARTS = 16
+_SETTLING, _MOST_SETTLING = 8, 12  # own moves in a spell, and spells
+_SETTLED = 2.0  # standard errors
+_OWN_MOVES = 2  # in a step
 _WARM_UP = 6  # steps; the starts are already near the posterior
 _JUMPS_AHEAD = 512  # proposals evaluated in one batch
 _PILOTS, _PILOT_JUMPS = 2, 1536  # refits before the first draw, and the proposals behind each
@@ -58,9 +64,10 @@ class BatchedChains:
         copies: int,
         stream: Stream,
         surrogate: Surrogate | None,
+        move: Move | None,
         on_step: Callable[[], object],
     ) -> None:
-        self.on_step = on_step
+        self.move, self.on_step = move, on_step
         self.target, self.stream, self.surrogate = target, stream, surrogate
         self.particles, self.proposal = exploration.draws, Jumps(exploration, stream)
         self.count, self.jumps = STARTS * copies, 1
@@ -70,9 +77,27 @@ class BatchedChains:
         self._pending: list[tuple[Tensor, ...]] = []
         starts = stream.resample(self.particles.new_zeros(len(self.particles)), STARTS)
         self.state = self._states(self.particles[starts]).repeat_interleave(copies, 0)
+        self._settle()
         rate = self._learn()
+        self._settle()
         self.history.clear()
         self.work_harder(_ACCEPTED_PER_STEP / max(rate, 1e-3))
+
+    def _settle(self) -> None:
+        """Make the model's own move until the density stops rising.
+
+        It reaches what the particles never did. A refit draws the chains out of such places again,
+        since it favours the very points that they hold and not the rest of the region.
+        """
+        for _ in range(_MOST_SETTLING if self.move else 0):
+            before = self.state[:, 0]
+            for _ in range(_SETTLING):
+                self._make_own_move()
+                self.history.append(self.position)
+            self.on_step()
+            rise = self.state[:, 0] - before
+            if rise.mean() < _SETTLED * rise.std() / math.sqrt(self.count):
+                break
 
     def _learn(self) -> float:
         """Improve the proposal, and return the share of its jumps that are accepted.
@@ -132,6 +157,7 @@ class BatchedChains:
 
     def adapt(self, round_: int, shortfall: float) -> None:
         self._refit(mixture=True, flow=self.proposal.flow is not None)
+        self._settle()
         self.work_harder(min(max(shortfall / 3, 1), 3) * (1 + round_ / 2))
 
     def missed(self) -> float:
@@ -145,8 +171,14 @@ class BatchedChains:
         elif self.proposal.flow is not None:
             for _ in range(math.ceil(self.jumps / _JUMPS_PER_NUDGE)):
                 self._try(*self.proposal.nudge(self.position))
+        for _ in range(_OWN_MOVES if self.move else 0):
+            self._make_own_move()
         self.history.append(self.position)
         self.on_step()
+
+    def _make_own_move(self) -> None:
+        assert self.move is not None
+        self._try(*self.move(self.position, self.stream))
 
     def _visited(self) -> Tensor:
         """An even sample of where the chains have been since their first quarter."""

@@ -33,10 +33,9 @@ class Control:
     def covariance(self, grid: Grid, gaussian: Gaussian) -> Tensor:
         """`... x r x r`, where the likelihood's own parts are at hand."""
         model = self.likelihood.model
-        slopes = self.likelihood.layout.read(model.local.slopes(grid)).movedim(-3, -1)
         per_sd = model.free_sd / model.local.reach(grid.theta)[..., model.free]
-        white = gaussian.whiten(slopes).flatten(-3, -2) * per_sd.unsqueeze(-2)
-        return updated_covariance(self.root, white.nan_to_num(0, 0, 0))
+        white = self.likelihood.white_slopes(grid, gaussian) * per_sd.unsqueeze(-2)
+        return updated_covariance(self.root, white)
 
     def over_the_prior(
         self, knowledge: Knowledge, replicates: int, seed: int
