@@ -30,11 +30,12 @@ def funnel_move(program: Program, particles: Tensor) -> Move | None:
     tailed = [i for i, name in enumerate(names) if name in sites and sites[name].has_long_tail]
     if not tailed or (r := priors["theta"].size) < 2:
         return None
-    # The others either stay, or go with the amplitude as they do among the particles.
-    covariance = covariance_of(particles)
-    directions = torch.cat(
-        [eye_like(covariance)[tailed], (covariance / covariance.diagonal()).mT[tailed]]
-    )
+    # Most moves are of the amplitude. The other unknowns either stay, or go along as they do
+    # among the particles.
+    covariance, others = covariance_of(particles), list(range(r, len(names)))
+    leading = others + tailed * len(others)
+    along = (covariance / covariance.diagonal().sqrt()).mT
+    directions = torch.cat([eye_like(covariance)[tailed * len(others)], along[leading]])
     directions[:, :r] = 0
 
     def move(z: Tensor, stream: Stream) -> tuple[Tensor, Tensor]:

@@ -23,7 +23,7 @@ Move = Callable[[Tensor, Stream], tuple[Tensor, Tensor]]
 STARTS = 16
 _SETTLING, _MOST_SETTLING = 8, 12  # own moves in a spell, and spells
 _SETTLED = 2.0  # standard errors
-_OWN_MOVES = 2  # in a step
+_OWN_MOVES = 0.25  # in a step, unless they proved to reach further than the particles
 _WARM_UP = 6  # steps; the starts are already near the posterior
 _JUMPS_AHEAD = 512  # proposals evaluated in one batch
 _PILOTS, _PILOT_JUMPS = 2, 1536  # refits before the first draw, and the proposals behind each
@@ -77,19 +77,20 @@ class BatchedChains:
         self._pending: list[tuple[Tensor, ...]] = []
         starts = stream.resample(self.particles.new_zeros(len(self.particles)), STARTS)
         self.state = self._states(self.particles[starts]).repeat_interleave(copies, 0)
-        self._settle()
+        self.has_neck = move is not None and self._settle()
         rate = self._learn()
-        self._settle()
+        if self.has_neck:
+            self._settle()
         self.history.clear()
         self.work_harder(_ACCEPTED_PER_STEP / max(rate, 1e-3))
 
-    def _settle(self) -> None:
-        """Make the model's own move until the density stops rising.
+    def _settle(self) -> bool:
+        """Make the model's own move until the density stops rising, and say whether it rose.
 
         It reaches what the particles never did. A refit draws the chains out of such places again,
         since it favours the very points that they hold and not the rest of the region.
         """
-        for _ in range(_MOST_SETTLING if self.move else 0):
+        for spell in range(_MOST_SETTLING):
             before = self.state[:, 0]
             for _ in range(_SETTLING):
                 self._make_own_move()
@@ -97,7 +98,8 @@ class BatchedChains:
             self.on_step()
             rise = self.state[:, 0] - before
             if rise.mean() < _SETTLED * rise.std() / math.sqrt(self.count):
-                break
+                return spell > 0
+        return True
 
     def _learn(self) -> float:
         """Improve the proposal, and return the share of its jumps that are accepted.
@@ -109,6 +111,8 @@ class BatchedChains:
             return rate
         self._pilot(_PILOT_JUMPS - _JUMPS_AHEAD)
         for number in range(1, _FLOW_PILOTS + 1):
+            if self.has_neck and number > 1:
+                self._settle()
             self._refit(mixture=number <= _PILOTS, flow=rate < _AMPLE_RATE)
             before, (rate, flow_helps) = rate, self._pilot(_PILOT_JUMPS)
             if number >= _PILOTS and proposal.flow is not None and not flow_helps:
@@ -157,7 +161,8 @@ class BatchedChains:
 
     def adapt(self, round_: int, shortfall: float) -> None:
         self._refit(mixture=True, flow=self.proposal.flow is not None)
-        self._settle()
+        if self.has_neck:
+            self._settle()
         self.work_harder(min(max(shortfall / 3, 1), 3) * (1 + round_ / 2))
 
     def missed(self) -> float:
@@ -171,7 +176,9 @@ class BatchedChains:
         elif self.proposal.flow is not None:
             for _ in range(math.ceil(self.jumps / _JUMPS_PER_NUDGE)):
                 self._try(*self.proposal.nudge(self.position))
-        for _ in range(_OWN_MOVES if self.move else 0):
+        each = max(2, self.jumps / 2) if self.has_neck else _OWN_MOVES * bool(self.move)
+        steps = len(self.history)
+        for _ in range(int(each * steps), int(each * (steps + 1))):
             self._make_own_move()
         self.history.append(self.position)
         self.on_step()
@@ -190,7 +197,7 @@ class BatchedChains:
         if mixture:
             self.proposal.refit_mixture(self._visited())
         if flow:
-            self.proposal.refit_flow()
+            self.proposal.refit_flow(self._visited(), self.has_neck)
         self.state = self._states(self.position)
         self._pending.clear()
         if self.hamiltonian:
@@ -203,6 +210,9 @@ class BatchedChains:
         dimensions, where they leave chains stranded.
         """
         self.jumps = max(self.jumps, round(self.jumps * times))
+        if self.has_neck:  # no one step size would suit trajectories in both neck and mouth
+            self.jumps = min(self.jumps, _MAX_FLOW_JUMPS)
+            return
         most = _MAX_JUMPS / (1 + (self.target.size / _MANY_DIMENSIONS) ** 3)
         if self.proposal.flow is not None:
             # A trajectory's many small batches cost a cheap target mostly overhead.

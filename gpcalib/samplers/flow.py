@@ -34,20 +34,24 @@ class Flow:
 
     Args:
         points: posterior draws, whose Gaussian it starts as.
-        order: of the coordinates. Those that set the spread of others should come first.
+        last: marks the coordinates whose spread the others may set.
+        apart: start with those independent of the others. A trend that suits a funnel's mouth
+            would have to be unlearned very exactly in its neck.
     """
 
-    def __init__(self, points: Tensor, order: Tensor, stream: Stream) -> None:
-        self.order, self.stream, points = order, stream, points[:, order]
-        self.centre, self.factor = points.mean(0), cholesky(covariance_of(points))
+    def __init__(self, points: Tensor, last: Tensor, stream: Stream, *, apart: bool) -> None:
+        self.order = order = last.byte().argsort(stable=True)
+        points, last, self.stream = points[:, order], last[order], stream
+        covariance = covariance_of(points) * ((last == last[:, None]) | (not apart))
+        self.centre, self.factor = points.median(0).values, cholesky(covariance)
         self.whitening = inverse_root(self.factor).mT
         self.mixing = torch.nn.functional.normalize(self.factor, dim=-1).mT
         # As in MADE, a hidden unit sees the coordinates up to its own, and informs the later ones.
         place = torch.arange(size := len(order), device=order.device)
-        last = (torch.linspace(0, 1, _HIDDEN, device=order.device) ** 0.7 * (size - 2)).round()
-        informs = torch.cat([last, place, -place.new_ones(1)])[:, None] < place
-        self.masks = place[:, None] <= last, informs.repeat(1, 3) * 3 / math.sqrt(_HIDDEN + size)
-        first = stream.normal(size, _HIDDEN) / (1 + last).sqrt()
+        level = (torch.linspace(0, 1, _HIDDEN, device=order.device) ** 0.7 * (size - 2)).round()
+        informs = torch.cat([level, place, -place.new_ones(1)])[:, None] < place
+        self.masks = place[:, None] <= level, informs.repeat(1, 3) * 3 / math.sqrt(_HIDDEN + size)
+        first = stream.normal(size, _HIDDEN) / (1 + level).sqrt()
         starts = first, 0.7 * stream.normal(_HIDDEN), first.new_zeros(self.masks[1].shape)
         self.shapes = [start.shape for start in starts]
         self.weights = torch.cat([start.flatten() for start in starts])

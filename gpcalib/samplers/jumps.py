@@ -73,10 +73,10 @@ class Jumps:
         self.modes = resolve_modes(points, self.exploration.modes)
         self.mixture = _with_fair_modes(points, self.modes)
 
-    def refit_flow(self) -> None:
+    def refit_flow(self, visited: Tensor, has_neck: bool) -> None:
         if self.may_flow:
-            order = self.exploration.main.byte().argsort(stable=True)
-            self.flow = self.flow or Flow(self.exploration.draws, order, self.stream)
+            points, main = torch.cat([visited, self.exploration.draws]), self.exploration.main
+            self.flow = self.flow or Flow(points, main, self.stream, apart=has_neck)
             seen = torch.cat(self.seen)[-_MOST_KEPT:]
             seen = seen[seen[:, 1:].isfinite().all(-1)]
             self.flow.fit(seen[:, 1:], (seen[:, 0] - seen[:, 0].max()).clamp_min(-_NEGLIGIBLE))
