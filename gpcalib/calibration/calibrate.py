@@ -10,6 +10,7 @@ from gpcalib.calibration.quadrature import quadrature
 from gpcalib.calibration.sampling import sample
 from gpcalib.data.names import check_choice, check_count
 from gpcalib.data.tables import TableLike
+from gpcalib.model import cost
 from gpcalib.model.calibration_model import CalibrationModel
 from gpcalib.model.known_noise import NoiseCovariance
 from gpcalib.model.measurements import KnownNoise, read_measurements
@@ -18,6 +19,8 @@ from gpcalib.numerics.linalg import covariance_of
 from gpcalib.numerics.random import resolve_seed, substream
 
 __all__ = ["calibrate", "calibration_program", "posterior_of"]
+
+_LONGEST_SIDE = 1000
 
 
 @torch.inference_mode(False)
@@ -94,6 +97,7 @@ def posterior_of(
         unmeasured = torch.full_like(mean, torch.nan)  # there are no chains to compare
         estimates = Estimates(mean, covariance, torch.full_like(mean, size), unmeasured)
     else:
+        cost.check_finishes(program.likelihood, _LONGEST_SIDE, "sampling")
         surrogate = None if program.sampled else program.surrogate
         options: dict[str, Any] = {"likeness": surrogate, "chunk": max(program.chunk, 256)}
         draws, sizes, r_hat, record = sample(

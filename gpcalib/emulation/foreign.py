@@ -1,11 +1,14 @@
 """Reading a joint mean and covariance from someone else's BoTorch or GPyTorch model."""
 
+import copy
 import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import gpytorch
 import torch
-from botorch.models import KroneckerMultiTaskGP, MultiTaskGP
+from botorch.models import KroneckerMultiTaskGP, MultiTaskGP, SingleTaskGP
 from botorch.models.deterministic import DeterministicModel
 from botorch.models.model import Model, ModelList
 from botorch.models.transforms import Standardize
@@ -25,6 +28,7 @@ from gpcalib.numerics.random import seeded
 __all__ = ["Foreign", "is_gaussian"]
 
 _BATCHED = "source must be one model, not a batch or an ensemble of them"
+_FIRST_ORDER = "GPyTorch gives a wrapped model"
 _CALL_OVERHEAD = 16  # a call into BoTorch has a large fixed cost, so its chunks outgrow the cache
 
 
@@ -34,7 +38,7 @@ def is_gaussian(source: object) -> bool:
 
 
 class Foreign(torch.nn.Module):
-    """A private float64 copy of a model, always asked for all of its outputs.
+    """A private float64 copy of a model.
 
     Args:
         points: some that are spread over the ranges, on which to try it.
@@ -54,9 +58,10 @@ class Foreign(torch.nn.Module):
         self.source.eval().requires_grad_(False)
         self.outputs = outputs
         with torch.no_grad(), seeded(0, points.device):  # a variational GP starts at random
-            found = self._joint(points[None, :2])[0].shape[-2]
-        if found != outputs:
-            raise ValueError(f"source has {found} outputs, but responses has {outputs}")
+            counts = [self._joint(points[None, :2], [m])[0].shape[-2] for m in self.members]
+        if sum(counts) != outputs:
+            raise ValueError(f"source has {sum(counts)} outputs, but responses has {outputs}")
+        self.places = [(m, own) for m, count in enumerate(counts) for own in range(count)]
         self.independent = all(member.independent for member in self.members)
 
     def train(self, mode: bool = True) -> "Foreign":
@@ -66,37 +71,88 @@ class Foreign(torch.nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         with LIBRARY_LOCK:
             self.source.train().eval()  # cached predictions would travel too, and are large
+            for member in self.members:
+                member.parts = {}
         return super().__getstate__()
 
-    def cost(self, settings: int) -> int:
-        runs = max(member.runs for member in self.members)
-        return self.outputs * (settings + runs) * (self.outputs * settings + runs)
+    def cost(self, settings: int, wanted: Sequence[int]) -> int:
+        runs, outputs = max(member.runs for member in self.members), self._needed(wanted)[2]
+        return outputs * (settings + runs) * (outputs * settings + runs)
 
-    def joint(self, X: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean `... x m x n` and the covariance `... x m x n x m x n`."""
-        size = _CALL_OVERHEAD * chunk_size(self.cost(X.shape[-2]), X.device)
-        X = first_order_only(X, "GPyTorch gives a wrapped model")
-        mean, covariance = in_chunks(self._joint, size, X.reshape(-1, *X.shape[-2:]))
+    def mean_cost(self, settings: int, wanted: Sequence[int]) -> int:
+        if not all(member.is_plain for member in self.members):
+            return self.cost(settings, wanted)
+        return self._needed(wanted)[2] * settings * max(member.runs for member in self.members)
+
+    def _needed(self, wanted: Sequence[int]) -> tuple[list["_Member"], list[int], int]:
+        """The fewest models that give these outputs, their places there, and how many there are."""
+        members, outputs = [], []
+        for number, member in enumerate(self.members):
+            own = [j for j, (owner, _) in enumerate(self.places) if owner == number]
+            asked = [j for j in own if j in wanted]
+            if member.is_separable and 2 * len(asked) <= len(own):
+                members += [member.part(self.places[j][1]) for j in asked]
+                outputs += asked
+            elif asked:
+                members.append(member)
+                outputs += own
+        return members, [outputs.index(j) for j in wanted], len(outputs)
+
+    def joint(self, X: Tensor, wanted: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """The mean `... x k x n` and the covariance `... x k x n x k x n`."""
+        members, place, _ = self._needed(wanted)
+
+        def some(points: Tensor) -> tuple[Tensor, Tensor]:
+            mean, covariance = self._joint(points, members)
+            return mean[:, place], covariance[:, place][:, :, :, place]
+
+        size = _CALL_OVERHEAD * chunk_size(self.cost(X.shape[-2], wanted), X.device)
+        X = first_order_only(X, _FIRST_ORDER)
+        mean, covariance = in_chunks(some, size, X.reshape(-1, *X.shape[-2:]))
         batch = X.shape[:-2]
         return mean.view(batch + mean.shape[1:]), covariance.view(batch + covariance.shape[1:])
+
+    def mean(self, X: Tensor, wanted: Sequence[int]) -> Tensor:
+        """The first of those, for less where the models are plain `SingleTaskGP`s."""
+        members, place, _ = self._needed(wanted)
+        if not all(member.is_plain for member in members):
+            return self.joint(X, wanted)[0]
+
+        def some(points: Tensor) -> Tensor:
+            with _exactly():
+                return torch.cat([member.mean(points) for member in members], -1)[:, place]
+
+        size = 4 * chunk_size(self.mean_cost(1, wanted), X.device)
+        points = first_order_only(X, _FIRST_ORDER).reshape(-1, X.shape[-1])
+        return in_chunks(some, size, points).view(*X.shape[:-1], -1).mT
 
     @torch.no_grad()
     def noise_variance(self, points: Tensor) -> Tensor:
         """What the model's likelihood adds to each output, averaged over `n x columns` points."""
-        noisy, exact = (self._joint(points[:, None], noisy)[1] for noisy in (True, False))
+        noisy, exact = (
+            self._joint(points[:, None], self.members, noisy)[1] for noisy in (True, False)
+        )
         return (noisy - exact)[:, :, 0, :, 0].mean(0).diagonal().clamp_min(0)
 
-    def _joint(self, X: Tensor, noisy: bool = False) -> tuple[Tensor, Tensor]:
-        exact = gpytorch.settings.fast_computations(False, False, False)
-        with LIBRARY_LOCK, exact, warnings.catch_warnings():
-            warnings.simplefilter("ignore", gpytorch.utils.warnings.GPInputWarning)
-            parts = [member.joint(X, noisy) for member in self.members]
+    def _joint(
+        self, X: Tensor, members: list["_Member"], noisy: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        with _exactly():
+            parts = [member.joint(X, noisy) for member in members]
         mean = torch.cat([mean for mean, _ in parts], -2)
         covariance, start = mean.new_zeros(*mean.shape, *mean.shape[-2:]), 0
         for _, block in parts:
             own = slice(start, start + block.shape[1])
             covariance[:, own, :, own], start = block, own.stop
         return mean, covariance
+
+
+@contextmanager
+def _exactly() -> Iterator[None]:
+    exact = gpytorch.settings.fast_computations(False, False, False)
+    with LIBRARY_LOCK, exact, warnings.catch_warnings():
+        warnings.simplefilter("ignore", gpytorch.utils.warnings.GPInputWarning)
+        yield
 
 
 def _members(model: Any, columns: int) -> list["_Member"]:
@@ -129,14 +185,42 @@ class _Member:
             del model.outcome_transform
         separate = hasattr(model, "_aug_batch_shape") and not isinstance(model, MultiTaskGP)
         self.independent = separate or isinstance(model, DeterministicModel)
+        self.is_plain = type(model) is SingleTaskGP and not hasattr(model, "outcome_transform")
+        self.is_separable = self.is_plain and hasattr(model, "_subset_batch_dict")
+        self.parts: dict[int, _Member] = {}
+        self.outputs: list[int] | slice = slice(None)  # of the transform's
+
+    def part(self, output: int) -> "_Member":
+        """A model of that output alone."""
+        with LIBRARY_LOCK:
+            if output not in self.parts:
+                self.parts[output] = part = copy.copy(self)
+                # In eval mode, the copy would keep every output's untransformed inputs.
+                part.model, part.outputs = self.model.train().subset_output([output]), [output]
+                for model in (self.model, part.model):
+                    model.eval()
+            return self.parts[output]
+
+    def _standardisation(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        """Each `outputs x 1`."""
+        if type(self.transform) is not Standardize:
+            return like.new_zeros(1, 1), like.new_ones(1, 1)
+        both = self.transform.means, self.transform.stdvs
+        shift, stretch = (each.reshape(-1, 1)[self.outputs] for each in both)
+        return shift, stretch
+
+    def mean(self, points: Tensor) -> Tensor:
+        """`n x outputs`, from the model's parts: its posterior would build the covariance too."""
+        model, (shift, stretch) = self.model, self._standardisation(points)
+        if model.prediction_strategy is None:
+            model.posterior(points[:1].detach())
+        points, weights = model.transform_inputs(points), model.prediction_strategy.mean_cache
+        cross = model.covar_module(points, model.train_inputs[0]).to_dense()
+        mean = model.mean_module(points) + (cross @ weights.unsqueeze(-1)).squeeze(-1)
+        return (shift + stretch * mean).mT
 
     def joint(self, X: Tensor, noisy: bool) -> tuple[Tensor, Tensor]:
-        shift, stretch = X.new_zeros(1, 1), X.new_ones(1, 1)
-        if type(self.transform) is Standardize:
-            shift, stretch = (
-                self.transform.means.reshape(-1, 1),
-                self.transform.stdvs.reshape(-1, 1),
-            )
+        shift, stretch = self._standardisation(X)
         if isinstance(self.model, DeterministicModel):
             mean = shift + stretch * self.model.posterior(X).mean.mT
             return mean, mean.new_zeros(*mean.shape, *mean.shape[1:])

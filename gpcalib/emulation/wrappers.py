@@ -170,8 +170,13 @@ class WrappedEmulator(Emulator):
     def cost(self, settings: int, responses: Sequence[int]) -> int:
         if isinstance(self.inner, Foreign):
             # A call into BoTorch has a large fixed cost, so chunks are larger than the cache.
-            return self.inner.cost(settings) // 8
+            return self.inner.cost(settings, responses) // 8
         return super().cost(settings, range(self.num_outputs))
+
+    def mean_cost(self, settings: int, responses: Sequence[int]) -> int:
+        if isinstance(self.inner, Foreign):
+            return self.inner.mean_cost(settings, responses) // 8
+        return self.cost(settings, responses)
 
     def noise_variance(self) -> Tensor:
         return self._noise_variance
@@ -214,15 +219,22 @@ class WrappedEmulator(Emulator):
         wanted, points = list(responses), torch.cat(beside(x, theta), -1)
         if isinstance(self.inner, Foreign):
             centre, scale = self.centre[wanted, None], self.scale[wanted, None]
-            mean, covariance = self.inner.joint(self._in_units(points))
-            covariance = covariance[..., wanted, :, :, :][..., wanted, :]
+            mean, covariance = self.inner.joint(self._in_units(points), wanted)
             covariance = (covariance / scale[..., None, None] / scale).flatten(-4, -3).flatten(-2)
-            return Moments((mean[..., wanted, :] - centre) / scale, dense=covariance)
+            return Moments((mean - centre) / scale, dense=covariance)
         if points.requires_grad and self.steps is not None and not self._autograd_works:
             needed = [x.requires_grad] * x.shape[-1] + [theta.requires_grad] * theta.shape[-1]
             steps = self.steps.size * points.new_tensor(needed)
             return Moments(with_differences(self._simulate, points, steps).mT[..., wanted, :])
         return Moments(self._simulate(points).mT[..., wanted, :])
+
+    def mean(self, x: Tensor, theta: Tensor, responses: Sequence[int]) -> Tensor:
+        if not isinstance(self.inner, Foreign):
+            return super().mean(x, theta, responses)
+        wanted, points = list(responses), self._in_units(torch.cat(beside(x, theta), -1))
+        return (self.inner.mean(points, wanted) - self.centre[wanted, None]) / self.scale[
+            wanted, None
+        ]
 
     def _in_units(self, points: Tensor) -> Tensor:
         x, theta = points.split([len(self.input_space), len(self.parameter_space)], -1)

@@ -3,7 +3,7 @@
 from gpcalib.model.likelihood import Likelihood
 from gpcalib.numerics.batching import chunk_size
 
-__all__ = ["chunk", "held", "work"]
+__all__ = ["check_finishes", "chunk", "held", "work"]
 
 _FIXED_WORK = 200  # decoding and bookkeeping, whatever the size
 _CUBIC_FROM = 200  # the side at which a factorisation costs as much as filling its matrix
@@ -23,6 +23,18 @@ def held(likelihood: Likelihood) -> int:
     own = emulator.mean_cost(*sizes) if likelihood.is_holding else emulator.cost(*sizes)
     emulation = own + _simulations(likelihood) * emulator.mean_cost(*sizes)
     return likelihood.matrix_size + emulation // 2 + emulator.num_outputs
+
+
+def check_finishes(likelihood: Likelihood, longest: int, task: str) -> None:
+    """Refuse more factoring than one block of side `longest` takes: it would last hours."""
+    blocks, side = likelihood.layout.entries.shape
+    if not likelihood.independent and blocks * side**3 > longest**3:
+        groups = f", in each of {blocks} groups" * (blocks > 1)
+        raise ValueError(
+            f"{side} distinct measurements depend on one another{groups}, and the limit for {task} "
+            f"is {int(longest / blocks ** (1 / 3))}; average neighbouring readings, use fewer "
+            "responses, or part the responses with Discrepancy(correlation=0)"
+        )
 
 
 def chunk(likelihood: Likelihood, extra: int = 0) -> int:

@@ -76,10 +76,22 @@ class Jumps:
     def refit_flow(self, visited: Tensor, has_neck: bool) -> None:
         if self.may_flow:
             points, main = torch.cat([visited, self.exploration.draws]), self.exploration.main
-            self.flow = self.flow or Flow(points, main, self.stream, apart=has_neck)
-            seen = torch.cat(self.seen)[-_MOST_KEPT:]
-            seen = seen[seen[:, 1:].isfinite().all(-1)]
-            self.flow.fit(seen[:, 1:], (seen[:, 0] - seen[:, 0].max()).clamp_min(-_NEGLIGIBLE))
+            self._fit(self.flow or Flow(points, main, self.stream, apart=has_neck))
+
+    def follow(self, visited: Tensor, *, anew: bool) -> None:
+        """Refit to chains that have left the particles behind, perhaps from a fresh flow."""
+        self.refit_mixture(visited)
+        self.seen = [torch.cat(self.seen)[-_MOST_KEPT // 3 :]]
+        if anew:
+            self._fit(Flow(visited, self.exploration.main, self.stream, apart=True))
+        assert self.flow is not None
+        self._fit(self.flow)
+
+    def _fit(self, flow: Flow) -> None:
+        seen = torch.cat(self.seen)[-_MOST_KEPT:]
+        seen = seen[seen[:, 1:].isfinite().all(-1)]
+        flow.fit(seen[:, 1:], (seen[:, 0] - seen[:, 0].max()).clamp_min(-_NEGLIGIBLE))
+        self.flow = flow
 
     def give_up_flow(self) -> None:
         self.flow, self.may_flow = None, False

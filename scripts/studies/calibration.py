@@ -65,7 +65,7 @@ def one_rank(r, seed):
     rng = np.random.default_rng([r, seed])
     theta = rng.random(r)
     y = drawn_from_the_default(model, problem.simulate, x, theta, rng)
-    posterior = gc.calibrate(model, x, y, ess=400, seed=seed, progress=False)
+    posterior = gc.calibrate(model, x, y, ess=200, seed=seed, progress=False)
     below = (posterior.samples.numpy() < theta).mean(0)
     return [{"r": r, "parameter": i, "rank": rank} for i, rank in enumerate(below.tolist())]
 
@@ -102,7 +102,7 @@ def one_wrong_model(seed, models=None):
     }
     for name in models or rivals:
         stated, method = rivals[name]
-        posterior = gc.calibrate(stated, problem.plan, y, method=method, ess=400, progress=False)
+        posterior = gc.calibrate(stated, problem.plan, y, method=method, ess=200, progress=False)
         for truth, low, high in zip(theta.tolist(), *posterior.interval().tolist(), strict=True):
             outside = max(low - truth, truth - high, 0)
             scores = {

@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 
 import gpcalib as gc
+from gpcalib.numerics.progress import Progress
 from gpcalib.planning.candidates import Candidates
 from gpcalib.planning.choose.search import SubsetSearch
 from gpcalib.planning.choose.shortlist import screen_searches, shortlist_of
@@ -100,7 +101,7 @@ def one_shortlist(seed):
     folded = 0.6 * (seed % 4 >= 2)
     model, x = planning_problem(1000 + seed, 9, folded)
     acquisition = gc.ResponseSubsetAcquisition(model, x)
-    passed = shortlist_of(acquisition, Candidates(model.responses, 2), 10).subsets
+    passed = shortlist_of(acquisition, Candidates(model.responses, 2), 10, Progress()).subsets
     passed = {tuple(model.responses[j] for j in subset) for subset in passed}
     truth = gc.select_responses(model, x, size=2, shortlist=36, seed=1, progress=False).to_frame()
     value = dict(zip(truth["responses"], truth["criterion"], strict=True))

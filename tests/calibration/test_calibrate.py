@@ -112,7 +112,7 @@ def test_many_dimensions_use_trajectories(monkeypatch):
     monkeypatch.setattr(chains, "_MAX_JUMPS", 0)
     mcmc = pyro.infer.MCMC(kernel, 30, 10, disable_progbar=True)
     mcmc.run()
-    assert kernel.chains.hamiltonian
+    assert kernel.chains.trajectories
     mean, covariance = problem.posterior(problem.x, y)
     white = (mcmc.get_samples()["theta"].numpy() - mean) / np.sqrt(np.diag(covariance))
     for moment, expected in ((white.mean(0), 0), ((white**2).mean(0), 1)):
@@ -339,3 +339,9 @@ def test_a_prior_a_little_past_the_runs_is_ordinary(beam_emulator):
 def test_oversized_experiments_are_refused_at_once(beam_model):
     with pytest.raises(ValueError, match="the limit is 3000"):
         gc.calibrate(beam_model, np.linspace(1300, 2300, 2000), np.zeros((2000, 6)))
+
+
+def test_a_calibration_that_would_take_hours_is_refused_at_once():
+    problem = Linear(1, m=2, n=501)
+    with pytest.raises(ValueError, match=r"1002 distinct measurements .* for sampling is 1000"):
+        gc.calibrate(problem.model, problem.x, np.zeros((501, 2)))

@@ -207,3 +207,20 @@ def test_fit_gpytorch_mll_refits_after_new_runs():
     fresh = gc.fit_emulator(*torch.cat([X, inner]).split(1, -1), torch.cat([Y, added]))
     close(grown.posterior(NEW).mean, fresh.posterior(NEW).mean, 1e-3)
     assert len(emulator.runs.y) == 12
+
+
+@pytest.mark.parametrize("wanted", [[2], [3, 0], [0, 1, 3]])
+def test_some_outputs_of_a_wrapped_model_match_its_own_posterior(wanted):
+    X = torch.tensor(np.random.default_rng(0).random((12, 2)) * 5)
+    Y = (X[:, :1] * torch.arange(1, 5)).sin() * X[:, 1:] + torch.arange(4)
+    source = SingleTaskGP(X, Y, input_transform=Normalize(2))
+    source.covar_module.lengthscale = torch.linspace(0.2, 0.9, 8).view(4, 1, 2)
+    ranges = {"inputs": {"x": (0, 5)}, "parameters": {"t": (0, 5)}}
+    emulator = gc.as_emulator(source, **ranges, responses=list("abcd"))
+    x, theta = torch.tensor([[0.1], [0.6]]).double(), torch.tensor([[0.3]]).double()
+    expected = source.posterior(5 * torch.cat([x, theta.expand(2, 1)], -1))
+    mean = emulator.outputs.to_unit(expected.mean).mT[wanted]
+    moments = emulator.moments(x, theta, wanted)
+    close(emulator.mean(x, theta, wanted), mean)
+    close(moments.mean, mean)
+    close(moments.dense.diagonal(), (expected.variance / emulator.scale**2).mT[wanted].flatten())

@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpcalib.data.names import check_count
+from gpcalib.model import cost
+from gpcalib.model.likelihood import Likelihood
 from gpcalib.numerics.progress import Progress
 from gpcalib.planning.acquisitions import ResponseSubsetAcquisition
 from gpcalib.planning.candidates import Candidates
 from gpcalib.planning.choose.search import SubsetSearch
+from gpcalib.planning.forecast.solve import LONGEST_SIDE
 from gpcalib.planning.knowledge import Subset
 
 __all__ = ["Shortlist", "screen_searches", "shortlist_of"]
@@ -33,7 +36,8 @@ def screen_searches(
 ) -> tuple[SubsetSearch, SubsetSearch]:
     """Searches on a coarse screen's local score and on its confusion, each with its effort."""
     experiment = acquisition.experiment
-    experiment.check_size(candidates.size or 1)
+    design = experiment.design(candidates.items[: candidates.size or 1])
+    cost.check_finishes(Likelihood(experiment.model, design), LONGEST_SIDE, "a forecast")
     screen = acquisition.screen(candidates.items, _SEARCH_NODES)
     size = experiment.matrix_size(candidates.size or min(len(candidates.items), _TYPICAL_SIZE))
     effort = max(_LEAST_EFFORT, _SEARCH_WORK // (_SCORE_OVERHEAD + size))

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from gpcalib.calibration.modular import Module2, classical
+from gpcalib.model import cost
 from gpcalib.model.calibration_model import CalibrationModel
 from gpcalib.model.conditional import Targets
-from gpcalib.model.design import check_side
 from gpcalib.model.likelihood import Likelihood
 from gpcalib.model.priors import Unknowns, Values
 from gpcalib.numerics.random import substream
@@ -24,7 +24,9 @@ from gpcalib.planning.forecast.surrogate import surrogate_of
 from gpcalib.planning.forecast.tempering import solve_by_tempering, tempering_work
 from gpcalib.planning.knowledge import Experiment, Subset
 
-__all__ = ["Solver", "replicate_work", "simulate_and_solve"]
+__all__ = ["LONGEST_SIDE", "Solver", "replicate_work", "simulate_and_solve"]
+
+LONGEST_SIDE = 500
 
 Solver = Callable[[Replicates, int], Solved]
 """Takes a batch of replicates and a seed. What it leaves goes to the next solver."""
@@ -53,7 +55,7 @@ def simulate_and_solve(
         return targets.likelihood if targets else Likelihood(own, design, coupled=modular), targets
 
     likelihood, targets = likelihood_under(model)
-    check_side(likelihood.layout.entries.shape[-1])
+    cost.check_finishes(likelihood, LONGEST_SIDE, "a forecast")
     data = simulate(experiment, likelihood, truth, substream(seed, 0))
 
     unknowns, estimates = model.unknowns(likelihood.responses, design.noisy), {}

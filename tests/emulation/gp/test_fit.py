@@ -1,4 +1,5 @@
 import itertools
+from functools import partial
 
 import gpytorch
 import numpy as np
@@ -9,6 +10,7 @@ from scipy import optimize
 from scipy.stats import qmc
 
 import gpcalib as gc
+from gpcalib.emulation.base import Moves
 from tests.reference import close, kriging, spatial, within
 
 
@@ -200,3 +202,21 @@ def test_the_beams_stated_uncertainty_matches_its_real_error(beam, beam_emulator
 def test_bad_runs_are_refused(message, arguments):
     with pytest.raises(ValueError, match=message):
         gc.fit_emulator(*arguments(scattered(), simulator(scattered())))
+
+
+@pytest.mark.parametrize("crossed", [False, True])
+@pytest.mark.parametrize("kernel", ["rbf", "matern52"])
+def test_slopes_against_central_differences(kernel, crossed):
+    rng = np.random.default_rng(0)
+    x, theta = rng.random((40, 1)), rng.random((40, 2))
+    if crossed:
+        x, theta = np.tile(x[:4], (10, 1)), theta[:10].repeat(4, 0)
+    y = np.c_[np.sin(3 * x + theta[:, :1]) * theta[:, 1:], np.exp(x * theta[:, 1:] + theta[:, :1])]
+    y = {"a": y[:, 0], "b": y[:, 1]}
+    emulator = gc.fit_emulator(x, theta, y, kernel=kernel, mean="linear", log=["b"])
+    for settings, count in ((rng.random((3, 1)), 50), (rng.random((5, 1, 3, 1)), 2)):
+        settings, points = torch.tensor(settings), torch.tensor(rng.random((count, 1, 2)))
+        at = partial(emulator.mean, settings, responses=[1, 0])
+        step = 1e-4 * torch.tensor([0.0, 1.0]).double()
+        found = emulator.slopes(settings, points, [1, 0], at(points), Moves([1], step))
+        close(found[..., 0, :, :], (at(points + step) - at(points - step)) / 2e-4, 1e-5)

@@ -196,3 +196,14 @@ def test_the_learned_noise_is_reported_in_the_users_units():
     y = 500 + 40 * x + 3 * np.random.default_rng(0).normal(size=200)
     model = function_model(lambda x, t: 500 + t * x, {"t": (0, 100)}, "y", {"x": (0, 1)})
     within(gc.calibrate(model, x, y).draws["noise_sd"].mean(), 3, 3 / 400**0.5)
+
+
+def test_sampling_the_emulator_does_not_pass_for_a_steep_slope(beam, beam_model):
+    """Differences between the fitted mean and a sampled one would swell the drift."""
+    program = gc.calibration_program(
+        beam_model, beam.plan, beam.measure()[["angle"]], method="full"
+    )
+    values = program.unknowns.decode(torch.ones(1, program.unknowns.size).double())[0]
+    likelihood, slopes = program.likelihood, program.model.local.slopes
+    sampled = likelihood.emulate(values["theta"], program.sampled.at(values)[0])
+    close(slopes(sampled), slopes(likelihood.emulate(values["theta"])), 0.02)

@@ -6,10 +6,13 @@ import torch
 from botorch.optim import optimize_acqf, optimize_acqf_discrete
 from pyro.distributions import LogNormal
 from scipy import stats
+from tqdm.auto import tqdm
 
 import gpcalib as gc
 from gpcalib.planning.candidates import Candidates
+from gpcalib.planning.choose import race
 from gpcalib.planning.choose.search import SubsetSearch
+from gpcalib.planning.screen.subsets import Screen
 from tests.reference import Linear, close, function_model, within
 
 
@@ -290,5 +293,35 @@ def test_the_front_finds_cheap_responses_among_many():
 
 def test_an_oversized_plan_is_refused_before_anything_is_computed(beam_model, monkeypatch):
     monkeypatch.setattr(beam_model.emulator, "moments", None)
-    with pytest.raises(ValueError, match="the limit is 3000"):
-        gc.select_responses(beam_model, np.linspace(1300, 2300, 2500), size=2)
+    with pytest.raises(ValueError, match="the limit for a forecast is 500"):
+        gc.select_responses(beam_model, np.linspace(1300, 2300, 251), size=2)
+
+
+def test_a_default_choice_ties_only_what_is_within_two_percent():
+    slopes = torch.tensor([1, 0.996, 0.97, 0.9, 0.5], dtype=torch.float64)
+    stated = {"prior": torch.distributions.Normal(0.0, 1.0), "noise_sd": 0.01}
+    model = function_model(lambda x, t: t * slopes, {"t": (-5, 5)}, list("abcde"), **stated)
+    assert gc.select_responses(model, None, size=1).tied == [("a",), ("b",)]
+
+
+def test_costly_forecasts_go_down_the_shortlist_while_the_screen_has_misled(monkeypatch):
+    def simulator(x, t):
+        return torch.cat([(40 * t).cos() * torch.arange(5, 10), t], -1)
+
+    monkeypatch.setattr(race, "_ROUND_WORK", 0)
+    monkeypatch.setattr(Screen, "confusion", Screen.local)
+    model = function_model(simulator, {"t": (-1, 1)}, list("abcdef"), noise_sd=0.1)
+    assert gc.select_responses(model, None, size=1).best == ("f",)
+
+
+def test_the_bar_moves_early_and_often_towards_one_total(problem, monkeypatch):
+    seen, update = [], tqdm.update
+    monkeypatch.setattr(
+        tqdm, "update", lambda bar, n=1: [update(bar, n), seen.append((bar.n, bar.total))]
+    )
+    gc.select_responses(problem.model, problem.x, size=2, shortlist=3, progress=True)
+    positions, totals = np.array(seen).T
+    assert set(totals) == {100}
+    assert (np.diff(positions) >= 0).all()
+    assert len(set(positions[positions < 20])) > 1
+    assert positions[-1] == pytest.approx(100)

@@ -6,6 +6,7 @@ import torch
 import gpcalib as gc
 from gpcalib.calibration.modular import Module2
 from gpcalib.numerics import batching
+from gpcalib.numerics.gaussian import IndependentGaussian
 from gpcalib.planning.forecast import solve
 from gpcalib.planning.forecast.node_sums import NodeSums
 from tests.reference import Linear, close, function_model, within
@@ -181,3 +182,37 @@ def test_nested_nodes_agree_with_tempering(monkeypatch):
     ) / nested.mean()
     within(gap.mean(), 0, gap.std() / 150**0.5)
     assert gap.std() < 0.7
+
+
+def test_weights_and_the_control_against_a_closed_form_with_a_long_tail():
+    """One reading of θ itself tells nothing about δ, so its posterior has a plain integral."""
+    model = function_model(
+        lambda x, t: t, {"t": (-9, 9)}, ["y"], prior=dist.Normal(0.0, 1.0), noise_sd=0.02
+    ).replace(discrepancy=gc.Discrepancy())
+    forecast = gc.preposterior(model, None, "y")
+    score, other = (each.ravel() for each in np.meshgrid(*[np.linspace(-5, 6, 80)] * 2))
+    weight, ranges = np.exp(-(score**2 + other**2) / 2), 2 * 1.96 / 0.95
+    drift = 0.006 * np.exp(2 * score)
+    drift, own = (a / np.cbrt(1 + a**2) for a in (drift, drift * 0.7 * np.exp(1.5 * other)))
+    total = 1 + 0.02**2 + ranges**2 * (drift**2 + own**2 / 12)
+    y = np.sinh(np.linspace(-7, 7, 1401))[:, None]
+    joint = weight / weight.sum() * np.exp(-(y**2) / total / 2) / np.sqrt(2 * np.pi * total)
+    explained = (joint * y / total).sum(1) ** 2 / joint.sum(1).clip(1e-300)
+    within(forecast.covariance, 1 - np.trapezoid(explained, y[:, 0]), forecast.stderr, 3)
+    assert forecast.weights.std() > 0.3
+    assert forecast.sd_stderr < 0.02 * forecast.sd
+    honest(forecast)
+
+
+def test_many_independent_readings_need_no_matrix(monkeypatch):
+    problem = Linear(3, m=4, n=400, sd=0)
+    model = problem.model.replace(discrepancy=None)
+    monkeypatch.setattr(IndependentGaussian, "covariance", None)
+    ranking = gc.select_responses(model, problem.x, size=2, shortlist=1)
+    slopes = (
+        np.cos(problem.x[..., None] * problem.frequency + problem.phase) / problem.noise[:, None]
+    )
+    slopes = slopes[:, [problem.names.index(name) for name in ranking.best]].reshape(-1, 3)
+    forecast = ranking.forecasts[ranking.best]
+    expected = np.linalg.inv(slopes.T @ slopes + np.diag(problem.scale**-2.0))
+    within(forecast.covariance, expected, forecast.stderr)

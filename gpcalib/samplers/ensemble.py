@@ -1,0 +1,76 @@
+"""The present states of many Markov chains, and the Metropolis tests that change them."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from gpcalib.numerics.random import Stream
+from gpcalib.samplers.jumps import Jumps
+from gpcalib.samplers.target import Target
+
+__all__ = ["JUMPS_AHEAD", "Ensemble"]
+
+JUMPS_AHEAD = 512
+"""Jumps do not depend on the state, so this many are proposed and evaluated in one batch."""
+
+
+class Ensemble:
+    """`copies` chains from each of the `starts`."""
+
+    def __init__(
+        self, target: Target, proposal: Jumps, starts: Tensor, copies: int, stream: Stream
+    ) -> None:
+        self.target, self.proposal, self.stream = target, proposal, stream
+        self.state = self._states(starts).repeat_interleave(copies, 0)
+        self._pending: list[tuple[Tensor, ...]] = []
+
+    def __len__(self) -> int:
+        return len(self.state)
+
+    @property
+    def log_density(self) -> Tensor:
+        return self.state[:, 0]
+
+    @property
+    def position(self) -> Tensor:
+        return self.state[:, 2 : 2 + self.target.size]
+
+    @property
+    def values(self) -> Tensor:
+        return self.state[:, 2 + self.target.size :]
+
+    def _states(self, z: Tensor) -> Tensor:
+        """Rows of: the log density, its excess over the proposal's, z, and the target's values."""
+        found = self.target(z)
+        self.proposal.note(z, found.log_density)
+        excess = found.log_density - self.proposal.log_prob(z)
+        return torch.cat([found.log_density[:, None], excess[:, None], z, found.values], -1)
+
+    def adopt_proposal(self) -> None:
+        """After the proposal has been fitted again."""
+        excess = self.log_density - self.proposal.log_prob(self.position)
+        self.state = torch.cat([self.state[:, :1], excess[:, None], self.state[:, 2:]], -1)
+        self._pending.clear()
+
+    def jump(self) -> tuple[Tensor, Tensor]:
+        """Which chains accepted, and which had their proposal from the flow."""
+        if not self._pending:
+            z, flowed = self.proposal.sample(len(self) * math.ceil(JUMPS_AHEAD / len(self)))
+            trials = self._states(z)
+            thresholds = trials[:, 1] - self.stream.uniform(len(trials)).log()
+            parts = (each.split(len(self)) for each in (trials, thresholds, flowed))
+            self._pending = list(zip(*parts, strict=True))
+        trial, threshold, flowed = self._pending.pop()
+        accept = self.state[:, 1] < threshold
+        self.state = torch.where(accept[:, None], trial, self.state)
+        return accept, flowed
+
+    def consider(self, z: Tensor, correction: Tensor) -> float:
+        """Test each chain's own proposal, with Hastings's correction. Returns the mean chance."""
+        trial = self._states(z)
+        gain = correction + trial[:, 0] - self.log_density
+        chance = gain.nan_to_num(-math.inf).clamp_max(0).exp()
+        accept = self.stream.uniform(len(self)) < chance
+        self.state = torch.where(accept[:, None], trial, self.state)
+        return float(chance.mean())
