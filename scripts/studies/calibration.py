@@ -10,7 +10,7 @@ from scipy import special, stats
 from scipy.spatial.distance import cdist
 
 import gpcalib as gc
-from gpcalib.model.discrepancy.drift import DEFAULTS
+from gpcalib.model.discrepancy.drift import CONSTANT_SHARE, DEFAULTS
 from gpcalib.model.discrepancy.separable import DEFAULT_LENGTHSCALE
 from gpcalib.model.noise import DEFAULT_NOISE, PROPORTION_SD
 from scripts.studies.earlier import earlier_model
@@ -37,7 +37,9 @@ def drawn_from_the_default(model, simulate, x, theta, rng):
     smooth = (1 + distance + distance**2 / 3) * np.exp(-distance)
     paths = rng.multivariate_normal(np.zeros(n), smooth, len(theta) + 2 * m, method="eigh")
     slopes = [(at(theta + step) - at(theta)) / 1e-3 for step in 1e-3 * np.eye(len(theta))]
-    drift = sum(slope * path[:, None] for slope, path in zip(slopes, paths, strict=False))
+    drifts = (1 - CONSTANT_SHARE) ** 0.5 * paths[: len(theta)]
+    drifts += CONSTANT_SHARE**0.5 * rng.standard_normal((len(theta), 1))
+    drift = sum(slope * path[:, None] for slope, path in zip(slopes, drifts, strict=True))
     values, vectors = np.linalg.eigh(model.local.correlation.numpy())
     alike = (vectors * values.clip(0) ** 0.5) @ paths[-2 * m : -m]
     amplitude, own_share, odds = (

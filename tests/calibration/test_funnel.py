@@ -25,8 +25,8 @@ def test_the_amplitude_of_a_correct_simulator_against_integrating_theta_out(r):
     sizes = model.local.sizes_at(torch.tensor(problem.loc), torch.arange(1))
     spread = float(sizes.spread * model.emulator.scale)
     score, other = (each.ravel() for each in np.meshgrid(*[np.linspace(-6, 5, 90)] * 2))
-    amplitude = 0.006 * np.exp(2 * score)
-    own = amplitude * 0.7 * np.exp(1.5 * other) * spread
+    amplitude = 0.007 * np.exp(2 * score)
+    own = amplitude * 0.4 * np.exp(1.5 * other) * spread
     delta = (ranges * amplitude[:, None, None]) ** 2 * (slopes @ slopes.T) + own[:, None, None] ** 2
     covariance = delta * spatial("matern52", problem.x, problem.x, 2.0)
     covariance += slopes @ slopes.T + problem.noise**2 * np.eye(14)

@@ -17,11 +17,11 @@ from gpcalib.model.priors import Prior, Values, log_normal
 from gpcalib.model.term import Grid, Site
 from gpcalib.numerics.linalg import eye_like, inverse_root
 
-__all__ = ["DEFAULTS", "DriftDiscrepancy", "along_directions"]
+__all__ = ["CONSTANT_SHARE", "DEFAULTS", "DriftDiscrepancy", "along_directions"]
 
 DEFAULTS = {
-    "amplitude": (0.006, 2.0),  # the sd of each parameter's drift, over its prior's range
-    "own_share": (0.7, 1.5),  # a response's own sd, in amplitudes times its local spread
+    "amplitude": (0.007, 2.0),  # the sd of each parameter's drift, over its prior's range
+    "own_share": (0.4, 1.5),  # a response's own sd, in amplitudes times its local spread
     "independence": (1.0, 3.0),  # the odds that its own variance is not shared with its likes
     "factor": (1.0, 1.5),  # of each response's own sd: some are far worse modelled than others
     "floor": (0.37, 1.5),  # raised to the sd of log η: where errors cease to be proportional
@@ -31,13 +31,25 @@ DEFAULTS = {
 docs/validation.md tells how these were chosen, and how they fare.
 """
 
+CONSTANT_SHARE = 2 / 3
+"""Of the drift's variance: a plain shift in θ, to which the visible misfit is the only clue.
+
+It is left out where every sd is stated, or a length scale, kernel or rival says what δ is like.
+"""
+
 _BESIDE_RIVALS = 0.1  # of the amplitude's median
 _REPEATS = 1 - 1e-6  # the cosine between two responses' changes
 _NO_VARIANCE = 1e-200  # keeps the derivative of a root finite
 
 
 def along_directions(
-    directions: Tensor, own: Tensor, alike: Tensor, spatial: Tensor, rows: Cells, columns: Cells
+    directions: Tensor,
+    own: Tensor,
+    alike: Tensor,
+    spatial: Tensor,
+    rows: Cells,
+    columns: Cells,
+    constant: float = 0.0,
 ) -> Tensor:
     """The covariance of such a δ, as `... x blocks x side x side'`.
 
@@ -45,6 +57,7 @@ def along_directions(
         directions: `... x count x k x n`, each of which moves all the responses together.
         own: the sd of each response's own part, `... x k x n`.
         alike, spatial: the correlation between those parts `... x k x k`, and R `... x n x n`.
+        constant: the share of the variance along the directions that is the same at every x.
     """
     between, within = factors(alike, spatial.unsqueeze(-3), rows, columns)
     split = between.shape[-3], -1
@@ -53,7 +66,10 @@ def along_directions(
     together = (left @ right.mT).unflatten(-2, split)
     by_row = rows.read(own).unflatten(-1, split).unsqueeze(-1)
     by_column = between * columns.read(own)[..., None, None, :]
-    return (torch.addcmul(together, by_row, by_column) * within).flatten(-3, -2)
+    if not constant:
+        return (torch.addcmul(together, by_row, by_column) * within).flatten(-3, -2)
+    moving = together * (constant + (1 - constant) * within)
+    return torch.addcmul(moving, by_row, by_column * within).flatten(-3, -2)
 
 
 def _tamed(amplitude: Tensor) -> Tensor:
@@ -80,6 +96,8 @@ class DriftDiscrepancy(SeparableDiscrepancy):
         self.proportional = local.decades.isfinite()
         self.on_log_scale = self.proportional & emulator.is_log
         self.floored = self.proportional & ~self.on_log_scale
+        has_shape = stated.lengthscale is not None or stated.kernel is not None or stated.rivals
+        self.constant = CONSTANT_SHARE * bool(self.unstated.any() and not has_shape)
         if self.has_correlation:
             self.spectrum = torch.linalg.eigvalsh(self.pattern)[[0, -1]]
 
@@ -157,7 +175,7 @@ class DriftDiscrepancy(SeparableDiscrepancy):
         odds = values["discrepancy_independence"].unsqueeze(-1)
         alike = self.local.correlation[index[:, None], index] / (1 + odds)
         alike, spatial = alike.where(eye_like(alike) == 0, 1.0), self.spatial(values, grid)
-        covariance = along_directions(drifts, own, alike, spatial, rows, columns)
+        covariance = along_directions(drifts, own, alike, spatial, rows, columns, self.constant)
         if not self.has_correlation:
             return covariance
         # The share of each response's δ that a stated correlation leaves free still drifts.

@@ -44,7 +44,6 @@ def reactor(
     {"substrate": (0.2, 10)},
     {"top_rate": (0.7, 1.5), "michaelis": (0.5, 2.5)},
     ["rate"],
-    set_aside=True,
 )
 def enzyme(substrate: Tensor, top: Tensor, michaelis: Tensor, inhibition: float) -> list[Tensor]:
     return [top * substrate / (michaelis + substrate + inhibition * substrate**2)]
@@ -80,7 +79,6 @@ def oral_dose(
     {"transmission": (0.3, 0.6), "recovery": (0.08, 0.2), "first_cases": (0.005, 0.02)},
     ["infected", "immune", "new_cases"],
     rival="caution that grows with the cases",
-    set_aside=True,
 )
 def epidemic(
     days: Tensor,

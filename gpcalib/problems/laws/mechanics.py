@@ -37,7 +37,6 @@ def falling_ball(time: Tensor, gravity: Tensor, drag: float, viscous: float) -> 
     {"speed": (15, 30), "angle": (0.5, 1.2), "time": (0.3, 1.5)},
     {"gravity": (8, 12), "efficiency": (0.7, 1)},
     ["distance", "height"],
-    set_aside=True,
 )
 def projectile(
     speed: Tensor, angle: Tensor, time: Tensor, gravity: Tensor, efficiency: Tensor, drag: float
@@ -70,7 +69,6 @@ def pendulum(length: Tensor, swing: Tensor, gravity: Tensor, widest: float) -> l
     {"stiffness": (1.5, 3), "damping": (0.2, 0.8), "release": (0.7, 1.3)},
     ["position", "velocity", "acceleration"],
     rival="quadratic damping",
-    set_aside=True,
 )
 def oscillator(
     time: Tensor, stiffness: Tensor, damping: Tensor, release: Tensor, cubic: float, drag: float
@@ -90,7 +88,6 @@ def oscillator(
     {"modulus_gpa": (150, 250)},
     ["tip_deflection", "middle_deflection", "tip_slope", "root_strain"],
     rival="shear deformation",
-    set_aside=True,
 )
 def cantilever(
     load: Tensor, length: Tensor, modulus: Tensor, clamp: float, shear: float
@@ -113,7 +110,6 @@ def cantilever(
     {"shear_modulus_mpa": (0.3, 0.9)},
     ["uniaxial_stress", "planar_stress", "biaxial_stress"],
     rival="Mooney's second invariant",
-    set_aside=True,
 )
 def rubber(stretch: Tensor, modulus: Tensor, locking: float, mooney: float) -> list[Tensor]:
     """Neo-Hookean nominal stresses. Reality follows Gent (1996)."""
@@ -133,7 +129,6 @@ def rubber(stretch: Tensor, modulus: Tensor, locking: float, mooney: float) -> l
     {"tension": (500, 900)},
     [f"partial_{n}" for n in range(1, 7)],
     rival="a bridge that yields",
-    set_aside=True,
 )
 def piano_string(tension: Tensor, stiffness: float, bridge: float) -> list[Tensor]:
     """0.62 m long, of 6 g/m."""
@@ -150,7 +145,6 @@ def piano_string(tension: Tensor, stiffness: float, bridge: float) -> list[Tenso
     {"speed": (0.5, 3), "diameter": (0.03, 0.08), "length": (2, 20)},
     {"friction": (0.015, 0.04), "fittings": (1, 8)},
     ["head_loss"],
-    set_aside=True,
 )
 def pipe(
     speed: Tensor,

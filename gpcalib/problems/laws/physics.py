@@ -37,7 +37,6 @@ def cooling(
     {"conductivity": (120, 240), "film_coefficient": (15, 45)},
     [f"thermocouple_{i}" for i in range(1, 9)],
     rival="a heater that leaks",
-    set_aside=True,
 )
 def fin(watts: Tensor, conductivity: Tensor, film: Tensor, tip: float, leak: float) -> list[Tensor]:
     """The rise above ambient along a rod 0.3 m long and 12 mm across, heated at one end."""

@@ -59,9 +59,9 @@ def test_against_a_dense_gaussian_of_every_measurement():
         alike = model.local.correlation.numpy() + v["independence"] * np.eye(3)
         sigma = alike / (1 + v["independence"]) * np.outer(own * spread, own * spread)
         smooth = spatial("matern52", x, x, v["lengthscale"])
-        covariance = np.kron(smooth, sigma) + np.kron(smooth, np.ones((3, 3))) * drift**2 * sum(
-            np.outer(slope.ravel(), slope.ravel()) for slope in (by_s, by_t)
-        )
+        covariance = np.kron(smooth, sigma) + np.kron(
+            (2 + smooth) / 3, np.ones((3, 3))
+        ) * drift**2 * sum(np.outer(slope.ravel(), slope.ravel()) for slope in (by_s, by_t))
         share = 1 / (1 + np.exp(-v["noise_proportion"]))
         noise = (spread * v["noise_level"]) ** 2 * (1 - share + share * (mean / level) ** 2)
         covariance += np.diag(np.where([0, 0, 1], 0.02**2, noise).ravel())

@@ -192,8 +192,8 @@ def test_weights_and_the_control_against_a_closed_form_with_a_long_tail():
     forecast = gc.preposterior(model, None, "y")
     score, other = (each.ravel() for each in np.meshgrid(*[np.linspace(-5, 6, 80)] * 2))
     weight, ranges = np.exp(-(score**2 + other**2) / 2), 2 * 1.96 / 0.95
-    drift = 0.006 * np.exp(2 * score)
-    drift, own = (a / np.cbrt(1 + a**2) for a in (drift, drift * 0.7 * np.exp(1.5 * other)))
+    drift = 0.007 * np.exp(2 * score)
+    drift, own = (a / np.cbrt(1 + a**2) for a in (drift, drift * 0.4 * np.exp(1.5 * other)))
     total = 1 + 0.02**2 + ranges**2 * (drift**2 + own**2 / 12)
     y = np.sinh(np.linspace(-7, 7, 1401))[:, None]
     joint = weight / weight.sum() * np.exp(-(y**2) / total / 2) / np.sqrt(2 * np.pi * total)
