@@ -24,6 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import gpcalib as gc
 from gpcalib.numerics.parallel import run_tasks
+from scripts.benchmarks.everyday import JOBS
 from scripts.benchmarks.plain_loop import BEAM, Loop, recipe_model
 from scripts.benchmarks.workloads import CALLS, GROWTH, Workload, beam_model
 from scripts.studies.runner import command_line, read_data, show
@@ -45,9 +46,9 @@ def beam_study():
     return gc.calibrate(model, BEAM.plan, BEAM.measure()[list(best)], **QUIET)
 
 
-def every_pair(model, **options):
+def every_pair(model, replicates=1600, **options):
     return gc.select_responses(
-        model, BEAM.plan, size=2, shortlist=15, replicates=1600, **QUIET, **options
+        model, BEAM.plan, size=2, shortlist=15, replicates=replicates, **QUIET, **options
     )
 
 
@@ -72,8 +73,15 @@ def beam(options):
         "modular, select_responses": partial(every_pair, default, method="modular"),
         "fixed hyperparameters": partial(every_pair, fixed),
         "default method": partial(every_pair, default),
+        "default method, 128 replicates": partial(every_pair, default, 128),
     }
     every_pair(fixed)
+    # Plain replicates would scatter as the weighted ones do, once the weights are taken out.
+    plain = [
+        f.weights @ (f.variances / f.covariance[0] - 1).square() / f.replicates
+        for f in every_pair(default, 256).forecasts.values()
+    ]
+    print(f"Default method, 1600 plain replicates: worst error {max(plain).sqrt().item() / 80:.3f}")
     rows = {}
     for (name, call), threads in itertools.product(work.items(), (options.workers, 1)):
         torch.set_num_threads(threads)
@@ -113,6 +121,23 @@ def against_the_beam(options):
         )
     table = pd.DataFrame({"seconds": rows})
     show(table.assign(ratio=table["seconds"] / rows["default beam study"]))
+
+
+def everyday(options):
+    """CPU seconds on one thread, beside another version's if `--other-python` has one."""
+    if options.data is None:
+        return print("Skipped: give --data.")
+    script, rows = Path(__file__).with_name("everyday.py"), {}
+    versions = {"this": sys.executable, "other": options.other_python}
+    for job, (version, python) in itertools.product(JOBS, versions.items()):
+        try:
+            command = [python, script, job, options.data]
+            run = python and subprocess.run(command, capture_output=True, check=True, timeout=240)
+        except subprocess.TimeoutExpired:
+            print(f"{job}: {version} version had not finished after four minutes")
+        else:
+            rows |= {(job, version): json.loads(run.stdout)} if run else {}
+    show(pd.DataFrame(rows).T)
 
 
 def choose_ten(fixed):
@@ -280,6 +305,7 @@ if __name__ == "__main__":
         ten_of_200,
         beam,
         against_the_beam,
+        everyday,
         samplers,
         fitting,
         calls,
@@ -292,5 +318,6 @@ if __name__ == "__main__":
         __doc__,
         {part.__name__: part for part in parts},
         loop_replicates=(100, "for each pair, in the plain loop"),
+        other_python=("", "a Python that has another version of gpcalib"),
         peer_python=(sys.executable, "a Python that has kohgpjax"),
     )

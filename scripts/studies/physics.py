@@ -13,7 +13,6 @@ from scripts.studies.runner import command_line, resumable, show
 
 SIZES = (0.0, 0.01, 0.03, 0.1, 0.3)
 QUICK = {"ess": 200, "progress": False}
-SLOW_TO_PLAN = ("absorbance", "reactor", "epidemic", "plume")
 MOST_CANDIDATES = 5  # so that every subset can be tried in hindsight
 
 
@@ -48,16 +47,10 @@ def one_trial(name, size, seed):
     return rows
 
 
-def is_slow(name, size, seed):
-    """Eight or more responses along an input, each with unknown noise, can take many minutes."""
-    return len(LAWS[name].responses) >= 8 and bool(LAWS[name].inputs) and seed % 4 >= 2
-
-
 def coverage(options):
     """On the laws that were set aside, or with `--laws others` on those that chose the defaults."""
     names = [name for name, law in LAWS.items() if law.set_aside == (options.laws == "aside")]
     keys = [(n, size, seed) for seed in range(options.trials) for size in SIZES for n in names]
-    keys = [key for key in keys if options.slow or not is_slow(*key)]
     found = resumable(one_trial, keys, options, "physics")
     print(f"{len(keys)} trials; refused:", found.get("refused", pd.Series()).count())
     found = found.dropna(subset="covered").astype({"covered": float})
@@ -119,11 +112,14 @@ def one_closed_loop(name, truths):
     fisher = gc.ResponseSubsetAcquisition(models["no discrepancy"], stated.x, method="screen")
     chosen = {"Fisher": subsets[fisher(masks).argmax()]}
     for label in ("default", "a rival"):
-        options = {"size": size, "excluded": excluded, "replicates": 100, "shortlist": 4}
+        options = {"size": size, "excluded": excluded, "progress": False}
         chosen[label] = gc.select_responses(models[label], stated.x, **options).best
+    # Every subset is calibrated with the rival, and each choice also by its chooser's own model.
+    analyses = [(subset, "a rival") for subset in subsets]
+    analyses += [(chosen["Fisher"], "no discrepancy"), (chosen["default"], "default")]
     rows = []
     trials = [law.trial(0.1, seed=1000 + seed) for seed in range(truths)]
-    for trial, subset, label in itertools.product(trials, subsets, models):
+    for trial, (subset, label) in itertools.product(trials, analyses):
         y = trial.y[list(subset)]
         posterior = gc.calibrate(models[label], trial.x, y, ess=100, progress=False)
         squared = np.mean([row["squared"] for row in judged(posterior, trial.truth)])
@@ -135,13 +131,15 @@ def one_closed_loop(name, truths):
 def closed_loop(options):
     """Choose responses, measure reality with δ at 10%, and calibrate. RMSE over θ's range."""
     names = [name for name, law in LAWS.items() if law.rival and len(law.responses) > 2]
-    names = [name for name in names if options.slow or name not in SLOW_TO_PLAN]
     found = resumable(one_closed_loop, [(n, options.loops) for n in names], options, "physics_loop")
     choosers = ["Fisher", "default", "a rival"]
     each = found.groupby(["model", "law", "subset"])[["squared", *choosers]].mean()
     laws = each.groupby(["model", "law"])["squared"]
     table = {who: each["squared"][each[who] == 1].droplevel("subset") for who in choosers}
-    rmse = pd.DataFrame(table | {"random": laws.mean(), "hindsight": laws.min()}) ** 0.5
+    every = {"random": laws.mean()[["a rival"]], "hindsight": laws.min()[["a rival"]]}
+    rmse = pd.DataFrame(table | every) ** 0.5
+    for model, who in (("no discrepancy", "Fisher"), ("default", "default")):
+        rmse.loc[model, rmse.columns != who] = np.nan
     print("Rows: the model that calibrates. Columns: who chose. Geometric means over the laws:")
     show(np.exp(np.log(rmse).groupby("model").mean()))
     show(rmse)
@@ -153,7 +151,6 @@ if __name__ == "__main__":
         {part.__name__: part for part in (coverage, beam, closed_loop)},
         laws=("aside", "or `others`"),
         trials=(4, "for each law and size in `coverage`"),
-        slow=(0, "1 to include the slowest trials"),
         truths=(30, "in `beam`"),
-        loops=(6, "truths for each law in `closed_loop`"),
+        loops=(4, "truths for each law in `closed_loop`"),
     )

@@ -37,7 +37,7 @@ CONSTANT_SHARE = 2 / 3
 It is left out where every sd is stated, or a length scale, kernel or rival says what δ is like.
 """
 
-_BESIDE_RIVALS = 0.1  # of the amplitude's median
+_BESIDE_RIVALS = {"amplitude": 0.0006, "own_share": 0.7}  # the medians that then differ
 _REPEATS = 1 - 1e-6  # the cosine between two responses' changes
 _NO_VARIANCE = 1e-200  # keeps the derivative of a root finite
 
@@ -101,8 +101,10 @@ class DriftDiscrepancy(SeparableDiscrepancy):
         if self.has_correlation:
             self.spectrum = torch.linalg.eigvalsh(self.pattern)[[0, -1]]
 
-        def prior(name: str, *uncertain: bool | Tensor, times: float = 1.0) -> Prior:
-            belief = log_normal(DEFAULTS[name][0] * times, DEFAULTS[name][1], local.centre.device)
+        def prior(name: str, *uncertain: bool | Tensor) -> Prior:
+            median, width = DEFAULTS[name]
+            median = _BESIDE_RIVALS.get(name, median) if stated.rivals else median
+            belief = log_normal(median, width, local.centre.device)
             return Prior([belief if own else 1.0 for own in uncertain], local.centre.device)
 
         # A response that repeats an earlier one, perhaps in other units, takes that one's factor.
@@ -112,10 +114,10 @@ class DriftDiscrepancy(SeparableDiscrepancy):
         is_original = self.original == every
         has_factor = self.unstated & is_original & (is_original.sum() > 1)
         own_sd = "discrepancy" if self.has_correlation else None
-        several, smaller = emulator.num_outputs > 1, _BESIDE_RIVALS if stated.rivals else 1.0
+        several = emulator.num_outputs > 1
         self.own_sites = {
             "amplitude": Site(
-                prior("amplitude", self.unstated.any(), times=smaller),
+                prior("amplitude", self.unstated.any()),
                 role="size",
                 has_long_tail=True,
             ),
