@@ -141,7 +141,8 @@ class BatchedChains:
 
     def _rose_from(self, log_density: Tensor, at_least: float = 0.0) -> bool:
         rise = self.ensemble.log_density - log_density
-        return bool(rise.mean() > max(at_least, _SETTLED * rise.std() / math.sqrt(self.count)))
+        chance = _SETTLED * float(rise.std()) / math.sqrt(self.count)
+        return float(rise.mean()) > max(at_least, chance)
 
     def _learn(self) -> float:
         """Improve the proposal, and return the share of its jumps that are accepted.

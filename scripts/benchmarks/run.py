@@ -10,7 +10,7 @@ import sys
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import pandas as pd
@@ -26,11 +26,12 @@ import gpcalib as gc
 from gpcalib.numerics.parallel import run_tasks
 from scripts.benchmarks.everyday import JOBS
 from scripts.benchmarks.plain_loop import BEAM, Loop, recipe_model
-from scripts.benchmarks.workloads import CALLS, GROWTH, Workload, beam_model
-from scripts.studies.runner import command_line, read_data, show
+from scripts.benchmarks.workloads import CALLS, GROWTH, LawWorkload, Workload, beam_model
+from scripts.studies.runner import command_line, read_data, resumable, show
 from scripts.studies.varied import Problem
 
 PAIRS = list(itertools.combinations(BEAM.responses, 2))
+law_workload = cache(LawWorkload)
 QUIET = {"progress": False}
 
 
@@ -233,6 +234,29 @@ def calls(options):
     each_in_its_own_process({(name, size): (name, sizes[size]) for name in CALLS for size in sizes})
 
 
+def one_law(name, times, call):
+    workload = law_workload(name, times)
+    prepared = CALLS[call](workload)
+    torch.manual_seed(0)
+    with warnings.catch_warnings(action="ignore"):
+        return [
+            {
+                "law": name,
+                "times": times,
+                "call": call,
+                "cpu": timed(prepared, time.process_time)[1],
+            }
+        ]
+
+
+def laws(options):
+    """Every public call on the laws that were set aside: the median CPU seconds, and the worst."""
+    names = [name for name, law in gc.problems.LAWS.items() if law.set_aside and law.inputs]
+    keys = [(name, options.times, call) for name in names[: options.laws] for call in CALLS]
+    found = resumable(one_law, keys, options, "laws").pivot_table("cpu", "call", "law", sort=False)
+    show(found.agg(["median", "max", "idxmax"], axis=1))
+
+
 def growth(options):
     """One size at a time, at its usual value and at ten times that."""
     each_in_its_own_process(
@@ -242,6 +266,12 @@ def growth(options):
             for times in (1, 10)
         }
     )
+
+
+def limits(options):
+    """The most dependent measurements that a calibration and a forecast accept."""
+    sizes = {"calibrate": {"settings": 500}, "preposterior": {"settings": 250, "replicates": None}}
+    each_in_its_own_process({(name, "at the limit"): (name, own) for name, own in sizes.items()})
 
 
 def hot_loops(options):
@@ -309,7 +339,9 @@ if __name__ == "__main__":
         samplers,
         fitting,
         calls,
+        laws,
         growth,
+        limits,
         hot_loops,
         start_up,
     )
@@ -318,6 +350,8 @@ if __name__ == "__main__":
         __doc__,
         {part.__name__: part for part in parts},
         loop_replicates=(100, "for each pair, in the plain loop"),
+        laws=(12, "how many, in `laws`"),
+        times=(1, "their runs and settings, as a multiple of the usual"),
         other_python=("", "a Python that has another version of gpcalib"),
         peer_python=(sys.executable, "a Python that has kohgpjax"),
     )

@@ -45,7 +45,9 @@ class NodeSums:
 
     def __init__(self, batch: Replicates) -> None:
         self.batch, likelihood, layout = batch, batch.likelihood, batch.likelihood.layout
-        self.source = NodeSource(batch.proposal, likelihood, nest=batch.targets is None)
+        self.source = NodeSource(
+            batch.proposal, likelihood, nest=not (batch.targets or batch.control)
+        )
         self.envelope, y = _envelope(batch), layout.arrange(batch.data.means)
         self.quadratic = QuadraticFeatures(self.envelope)
         self.white, features = self.envelope.scores(y).flatten(1), self.quadratic.features(y)

@@ -39,19 +39,12 @@ class Outcomes(NamedTuple):
 
     @classmethod
     def of(cls, covariance: Tensor, error: Tensor, rank: Tensor, work: float) -> "Outcomes":
-        zeros, shared = error.new_zeros(len(error)), torch.zeros_like(covariance)
-        controls = torch.ones_like(error), torch.ones_like(error), torch.zeros_like(error)
-        return cls(
-            covariance,
-            error,
-            rank,
-            zeros,
-            shared,
-            zeros + work / len(error),
-            zeros.clone(),
-            *controls,
-            zeros + 1,
-        )
+        """Of equal weights, with no predictions, no control and nothing shared."""
+        zeros, ones = error.new_zeros(len(error)), torch.ones_like(error)
+        work_done = zeros + work / len(error), zeros.clone()
+        control = ones, ones.clone(), 0 * ones
+        shared = torch.zeros_like(covariance)
+        return cls(covariance, error, rank, zeros, shared, *work_done, *control, zeros + 1)
 
     @classmethod
     def join(cls, parts: Sequence["Outcomes"]) -> "Outcomes":

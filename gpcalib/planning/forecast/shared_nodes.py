@@ -8,16 +8,18 @@ import torch
 from torch import Tensor
 
 from gpcalib.model import cost
+from gpcalib.planning.forecast.control import Control
 from gpcalib.planning.forecast.node_sums import NodeSums
 from gpcalib.planning.forecast.outcomes import Outcomes, Solved
 from gpcalib.planning.forecast.replicates import Replicates
 from gpcalib.planning.forecast.tempering import TEMPERING_OVERHEAD, tempering_work
 
-__all__ = ["nodes_may_pay", "solve_on_shared_nodes"]
+__all__ = ["replicates_to_repay_nodes", "solve_on_shared_nodes"]
 
 _AMPLE = 32  # effective nodes for a replicate; half serve where a control cancels their errors
 _EVEN_AMPLE = 12  # for each dimension, where the nodes are even
 _FIRST_NODES, _FIRST_GOOD_NODES = 1024, 256  # the second for nodes that are even or nested
+_TRIAL_DRAWS = 32
 _SHARED_TOLERANCE = 0.015  # of the average variance
 _SCATTER = 0.25  # that replicates have anyway, relative to it; a smaller shared error is no gain
 _MOST_FOR_ALL, _MOST_NODES = 2**15, 2**20
@@ -25,17 +27,19 @@ _PRODUCTS_PER_ENTRY = 250  # a matrix product does this many for the work of one
 _WEIGHING = 50  # the products that are as much work as turning one logarithm into a weight
 
 
-def nodes_may_pay(batch: Replicates, linearised: Tensor) -> bool:
-    """Judged from the `Control`'s covariances at some draws, which show how narrow θ will be."""
+def replicates_to_repay_nodes(batch: Replicates, control: Control) -> float:
+    """At the least. The control's covariances at some draws show how narrow θ will be."""
     likelihood, entries = batch.likelihood, batch.likelihood.layout.entries
-    present = torch.linalg.slogdet(batch.experiment.covariance)[1]
-    share = ((torch.linalg.slogdet(linearised)[1] - present) / 2).exp().clamp_max(1).median()
-    nodes = max(_FIRST_GOOD_NODES, _EVEN_AMPLE / max(float(share), 1e-300))
+    linearised = control.at(batch.experiment.draw(_TRIAL_DRAWS, 0))
+    shrinking = linearised.slogdet()[1] - batch.experiment.covariance.slogdet()[1]
+    share = float((shrinking / 2).exp().clamp(1e-30, 1).median())
     node_work = cost.work(likelihood) + 2 * entries.numel() * entries.shape[-1]
-    alternative = len(batch.truth) * tempering_work(
-        batch.proposal.unknowns, batch.surrogate or likelihood
-    )
-    return nodes * node_work < alternative + TEMPERING_OVERHEAD
+    work = max(_FIRST_GOOD_NODES, _EVEN_AMPLE / share) * node_work
+    return (work - TEMPERING_OVERHEAD) / _tempering_work(batch)
+
+
+def _tempering_work(batch: Replicates) -> float:
+    return tempering_work(batch.proposal.unknowns, batch.surrogate or batch.likelihood)
 
 
 def solve_on_shared_nodes(batch: Replicates, seed: int) -> Solved:
@@ -48,7 +52,7 @@ def solve_on_shared_nodes(batch: Replicates, seed: int) -> Solved:
     fewest = _EVEN_AMPLE if even else ample // 3
     node_work = cost.work(likelihood) + (2 * inner - 1) * likelihood.matrix_size
     pair_work = inner * (sums.features[0].numel() + _WEIGHING * blocks) / _PRODUCTS_PER_ENTRY
-    alternative = tempering_work(batch.proposal.unknowns, batch.surrogate or likelihood)
+    alternative = _tempering_work(batch)
     everyone = active = torch.arange(len(batch.truth), device=batch.truth.device)
     used, added, work = 0, _FIRST_GOOD_NODES if even or inner > 1 else _FIRST_NODES, 0.0
     while sums.add(added, seed, used, active):
@@ -69,10 +73,9 @@ def solve_on_shared_nodes(batch: Replicates, seed: int) -> Solved:
             continue
         # Doubling again is worth it if the replicates that it would finish cost more to temper.
         finishing = (2 * ((effective[active] - 1).clamp_min(0) / needed) ** 1.5).clamp_max(1)
-        saved = finishing.sum() * alternative + finishing.prod() * TEMPERING_OVERHEAD * bool(
-            len(active)
-        )
-        if added * (node_work + len(active) * pair_work) >= saved or used >= _MOST_NODES:
+        saved = finishing.sum() * alternative + finishing.prod() * TEMPERING_OVERHEAD
+        work_again = added * (node_work + len(active) * pair_work)
+        if not len(active) or work_again >= saved or used >= _MOST_NODES:
             return Solved(outcomes, active)
     return Solved(sums.outcomes(everyone[:0], work), everyone)
 

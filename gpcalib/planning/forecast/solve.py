@@ -1,5 +1,6 @@
 """Steps 2b and 2c: the posterior of every replicate, found without looking at its truth."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -19,7 +20,7 @@ from gpcalib.planning.forecast.outcomes import Outcomes, Solved
 from gpcalib.planning.forecast.proposal import Proposal
 from gpcalib.planning.forecast.quadrature import solve_by_quadrature
 from gpcalib.planning.forecast.replicates import Replicates, simulate
-from gpcalib.planning.forecast.shared_nodes import nodes_may_pay, solve_on_shared_nodes
+from gpcalib.planning.forecast.shared_nodes import replicates_to_repay_nodes, solve_on_shared_nodes
 from gpcalib.planning.forecast.surrogate import surrogate_of
 from gpcalib.planning.forecast.tempering import solve_by_tempering, tempering_work
 from gpcalib.planning.knowledge import Experiment, Subset
@@ -27,6 +28,7 @@ from gpcalib.planning.knowledge import Experiment, Subset
 __all__ = ["LONGEST_SIDE", "Solver", "replicate_work", "simulate_and_solve"]
 
 LONGEST_SIDE = 500
+_USUAL_BATCH = 64
 
 Solver = Callable[[Replicates, int], Solved]
 """Takes a batch of replicates and a seed. What it leaves goes to the next solver."""
@@ -71,19 +73,29 @@ def simulate_and_solve(
         solver = solve_by_quadrature if len(model.free) == 1 and not targets else solve_by_tempering
         return solver(batch, substream(seed, 1)).outcomes._replace(weight=weight)
 
-    control, batch = (
-        Control(likelihood),
-        batch._replace(surrogate=surrogate_of(experiment, likelihood)),
-    )
-    linearised, prior_weight = control.over_the_prior(experiment, len(scaled), substream(seed, 4))
+    batch = batch._replace(surrogate=surrogate_of(experiment, likelihood))
+    return _solve_fully(batch, seed, is_controlled)._replace(weight=weight)
+
+
+def _solve_fully(batch: Replicates, seed: int, is_controlled: bool) -> Outcomes:
+    """With φ unknown to the analyses, as well as θ."""
+    likelihood, count = batch.likelihood, len(batch.truth)
+    control = Control(likelihood)
     solvers: list[Solver] = [solve_by_tempering, _temper_exactly]
     # Shared nodes need a density that is Gaussian in the data.
-    if not likelihood.has_log_errors and nodes_may_pay(batch, linearised):
+    fewest = math.inf if likelihood.has_log_errors else replicates_to_repay_nodes(batch, control)
+    if count >= fewest:
         solvers.insert(0, solve_on_shared_nodes)
-        is_controlled &= NodeSource(proposal, likelihood, nest=not targets).inner == 1
-    outcomes = _in_turn(solvers, batch._replace(control=control if is_controlled else None), seed)
-    outcomes = outcomes._replace(weight=weight)
-    return outcomes.controlled(linearised, prior_weight) if is_controlled else outcomes
+    # Nested nodes have no control. All of a subset's batches must choose alike, of any size.
+    if (
+        fewest <= _USUAL_BATCH
+        and NodeSource(batch.proposal, likelihood, nest=not batch.targets).inner > 1
+    ):
+        is_controlled = False
+    if not is_controlled:
+        return _in_turn(solvers, batch, seed)
+    outcomes = _in_turn(solvers, batch._replace(control=control), seed)
+    return outcomes.controlled(*control.over_the_prior(batch.experiment, count, substream(seed, 2)))
 
 
 def _temper_exactly(batch: Replicates, seed: int) -> Solved:
