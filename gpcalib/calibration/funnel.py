@@ -42,15 +42,16 @@ def funnel_move(program: Program, particles: Tensor) -> Move | None:
         count = len(z)
         length = _TETHERS[0] * (_TETHERS[1] / _TETHERS[0]) ** stream.uniform(count, 1)
         anchor = z[:, :r] + length * stream.normal(count, r)
-        step = (
-            _STRIDE * stream.normal(count, 1) * directions[stream.integers(len(directions), count)]
-        )
-        forth, trial = _conditional(program, z + step, anchor, length), z + step
-        trial[:, :r] = forth.sample(stream.normal(count, r))
+        direction = directions[stream.integers(len(directions), count)]
+        trial = z + (step := _STRIDE * stream.normal(count, 1) * direction)
+        forth = _conditional(program, trial, anchor, length)
+        # Where the factorisation fails, the gain is undefined too, and the move is refused.
+        drawn = forth.sample(stream.normal(count, r))
+        trial[:, :r] = drawn.where(drawn.isfinite(), z[:, :r])
         back = _conditional(program, trial - step, anchor, length)
         tether = ((z[:, :r] - anchor).square() - (trial[:, :r] - anchor).square()) / length.square()
         gain = back.log_prob(z[:, :r]) - forth.log_prob(trial[:, :r]) + tether.sum(-1) / 2
-        return trial.where(trial.isfinite(), z), gain
+        return trial, gain
 
     return move
 
@@ -66,10 +67,10 @@ def _conditional(program: Program, z: Tensor, anchor: Tensor, length: Tensor) ->
             program.data.means, values, grid, likelihood.gaussian(values, grid)
         )
         ahead = model.priors["theta"].decode(z[:, None, :r] + _STEP * eye_like(z[:, :r]))[0]
-        ranges = ((ahead - theta[:, None]) / (_STEP * model.local.reach(theta))[:, None])[
-            ..., model.free
-        ]
-        return likelihood.white_slopes(grid, gaussian) @ ranges.mT, gaussian.scores(y).flatten(-2)
+        # How many of each parameter's ranges a unit of each coordinate moves it.
+        ranges = (ahead - theta[:, None]) / (_STEP * model.local.reach(theta))[:, None]
+        slopes = likelihood.white_slopes(grid, gaussian) @ ranges[..., model.free].mT
+        return slopes, gaussian.scores(y).flatten(-2)
 
     slopes, residual = in_chunks(whitened, program.chunk, z)
     precision = slopes.mT @ slopes + (1 + length[..., None] ** -2) * eye_like(slopes)

@@ -7,22 +7,21 @@ from typing import Any
 
 import pandas as pd
 import torch
-from pyro.distributions import Uniform
 from torch import Tensor
 from torch.distributions import Distribution
 
 from gpcalib.data.display import Tabular
 from gpcalib.data.names import Names, check_distinct, listing, locate
-from gpcalib.data.tables import PerName, by_name, named
+from gpcalib.data.tables import PerName, named
 from gpcalib.emulation.base import Emulator
-from gpcalib.model.coordinates import log_uniform
 from gpcalib.model.discrepancy.beliefs import Discrepancy
 from gpcalib.model.discrepancy.drift import DriftDiscrepancy
 from gpcalib.model.discrepancy.rivals import RivalDiscrepancy
 from gpcalib.model.discrepancy.separable import SeparableDiscrepancy, states_sigma
 from gpcalib.model.local_scale import LocalScale
 from gpcalib.model.noise import Noise
-from gpcalib.model.priors import Belief, Prior, Unknowns, Values, read_belief
+from gpcalib.model.parameters import check_range, exact_covariance, read_prior
+from gpcalib.model.priors import Belief, Unknowns, Values
 from gpcalib.model.probe import DRAWS, Probe, check_term
 from gpcalib.model.term import Site, Term
 from gpcalib.numerics.copying import snapshot
@@ -33,7 +32,6 @@ __all__ = ["CalibrationModel"]
 
 Constraint = Callable[[Mapping[str, Tensor]], Tensor]
 
-_MARGIN = 0.1  # of the simulated range: how far past it a prior is still ordinary
 _LEAST_FEASIBLE = 0.01
 
 
@@ -79,11 +77,11 @@ class CalibrationModel(Tabular):
         self.parameters, self.responses = emulator.parameter_space.names, emulator.responses
         if not isinstance(terms, Sequence) or not all(isinstance(term, Term) for term in terms):
             raise TypeError(f"terms must be a list of instances of Term, not {terms!r}")
-        self.priors = {"theta": self._read_prior(prior)}
+        self.priors = {"theta": read_prior(prior, emulator.parameter_space)}
         self.free = sorted(self.priors["theta"].free)
         if not self.free:
             raise ValueError("prior holds every parameter fixed, so there is nothing to calibrate")
-        self._check_range()
+        check_range(self.prior_samples, emulator.parameter_space)
         self.local = LocalScale(emulator, self.prior_samples, self.free)
         self.noise, self.terms = Noise(noise_sd, self.local), tuple(map(snapshot, terms))
         added = {j for term in self.terms for j in term.adds_to(emulator)}
@@ -287,12 +285,8 @@ class CalibrationModel(Tabular):
     @cached_property
     def prior_covariance(self) -> Tensor:
         """`r x r`: in closed form where the distributions give it, and otherwise from draws."""
-        beliefs, drawn = self.priors["theta"].beliefs, covariance_of(self.prior_samples)
-        if self.constraint is None and isinstance(beliefs, torch.distributions.MultivariateNormal):
-            return beliefs.covariance_matrix
-        if self.constraint is None and not isinstance(beliefs, Distribution):
-            return torch.diag(torch.stack(list(map(_variance, beliefs, drawn.diagonal()))))
-        return drawn
+        drawn = covariance_of(self.prior_samples)
+        return drawn if self.constraint else exact_covariance(self.priors["theta"], drawn)
 
     @property
     def free_sd(self) -> Tensor:
@@ -320,42 +314,3 @@ class CalibrationModel(Tabular):
 
     def _caption(self) -> str:
         return "Calibration model " + ("with" if self.discrepancy else "without") + " discrepancy"
-
-    def _read_prior(self, stated: Any) -> Prior:
-        space, count = self.emulator.parameter_space, len(self.parameters)
-        if isinstance(stated, Distribution):
-            joint = read_belief(stated, "prior", self.device, joint=True)
-            assert isinstance(joint, Distribution)
-            if joint.event_shape.numel() != count:
-                raise ValueError(
-                    f"prior describes {joint.event_shape.numel()} values, but there are {count} "
-                    "parameters; give a joint distribution of them all, or a mapping by name"
-                )
-            if joint.event_shape:
-                return Prior(joint, self.device)
-        each = by_name(stated, self.parameters, "prior", "parameter")
-        beliefs = [
-            (log_uniform if name in space.log else Uniform)(low, high)
-            if belief is None
-            else read_belief(belief, f"prior of {name!r}", self.device)
-            for name, belief, low, high in zip(space.names, each, *space.bounds, strict=True)
-        ]
-        return Prior(beliefs, self.device)
-
-    def _check_range(self) -> None:
-        space = self.emulator.parameter_space
-        outside = ((space.to_unit(self.prior_samples) - 0.5).abs() > 0.5 + _MARGIN).double().mean(0)
-        for name, share, low, high in zip(space.names, outside, *space.bounds, strict=True):
-            if share > 0.5:
-                raise ValueError(
-                    f"prior of {name!r} has {share:.0%} of its mass outside the simulated range "
-                    f"[{low:g}, {high:g}]; check its units, or simulate a wider range"
-                )
-
-
-def _variance(belief: Belief, drawn: Tensor) -> Tensor:
-    try:
-        exact = belief.variance.reshape(()) if isinstance(belief, Distribution) else 0 * drawn
-    except NotImplementedError:
-        return drawn
-    return exact if exact.isfinite() else drawn

@@ -37,9 +37,8 @@ def _tied(unknowns: Unknowns, likelihood: Likelihood) -> Tensor:
 
 
 def _particles(unknowns: Unknowns, likelihood: Likelihood) -> int:
-    wanted = _PARTICLES_PER_PARAMETER * int(_tied(unknowns, likelihood).sum()) + explored(
-        unknowns, likelihood
-    )
+    tied = int(_tied(unknowns, likelihood).sum())
+    wanted = _PARTICLES_PER_PARAMETER * tied + explored(unknowns, likelihood)
     return max(_FEWEST_PARTICLES, wanted + wanted % 2)
 
 
@@ -83,12 +82,8 @@ def _temper_batch(batch: Replicates, particles: int, seed: int) -> tuple[Outcome
         # The gap that sampling error alone gives, with room for its scatter among replicates.
         chance = (1 + 5 / len(between) ** 0.5) / particles
         if (between.sum(0) <= (_DISAGREEMENT + chance) * total).all():
-            work = (
-                particles
-                * _sweeps(batch.proposal.unknowns)
-                * cost.work(batch.surrogate or batch.likelihood)
-            )
-            outcomes.work.fill_(work)
+            evaluations = particles * _sweeps(batch.proposal.unknowns)
+            outcomes.work.fill_(evaluations * cost.work(batch.surrogate or batch.likelihood))
             outcomes.shared_work.fill_(TEMPERING_OVERHEAD)
             return outcomes, is_spoilt
         particles *= 3
