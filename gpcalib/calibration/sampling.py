@@ -24,6 +24,7 @@ __all__ = ["Chains", "ManyChains", "sample"]
 SurrogateModel = Callable[[dict[str, Tensor]], Callable[[], Any]]
 
 _USUAL_COPIES, _MAX_COPIES = 4, 16
+_MANY_DIMENSIONS = 24  # from which each chain needs so long to warm up that few are best
 _DRAWS_PER_COPY = 50  # effective ones; every chain must warm up, which more chains would not repay
 _TUNING_ESS = 400
 
@@ -154,7 +155,8 @@ def _converge(
         if sampler == "nuts":
             return NutsChains(potential, exploration, own, on_step)
         affordable = max(potential.batch // STARTS, min(potential.batch // 4, _USUAL_COPIES))
-        most = max(1, min(_MAX_COPIES, ess // _DRAWS_PER_COPY, affordable))
+        limit = _MAX_COPIES if potential.size < _MANY_DIMENSIONS else _USUAL_COPIES
+        most = max(1, min(limit, ess // _DRAWS_PER_COPY, affordable))
         stream, steering = Stream(own, potential.device), forces if surrogate else None
         move = funnel_move(model, exploration.draws) if isinstance(model, Program) else None
         return BatchedChains(

@@ -34,6 +34,7 @@ _MAX_JUMPS = 20  # in one step, from a mixture in few dimensions
 _MANY_DIMENSIONS = 16  # from which a mixture leaves chains stranded in the tails
 _FIRST_FLOW_JUMPS, _MAX_FLOW_JUMPS = 3, 10
 _JUMPS_PER_NUDGE = 3
+_SHORTEST_STEP = 0.1  # of a trajectory, in posterior sds, that is worth more than own moves
 
 _OWN_MOVES = 0.25  # in one step, unless they proved to reach further than the particles
 _SPELL, _MOST_SPELLS = 8, 12  # own moves while the chains settle
@@ -70,6 +71,7 @@ class BatchedChains:
         self.ensemble = Ensemble(target, self.proposal, starts, copies, stream)
         self.count, self.jumps = STARTS * copies, 1
         self.trajectories: Trajectories | None = None
+        self.may_follow = True
         self.history: list[Tensor] = []
         self.has_neck = move is not None and self._settle()
         rate = self._learn()
@@ -102,7 +104,7 @@ class BatchedChains:
 
     def adapt(self, round_: int, shortfall: float) -> None:
         self._refit(mixture=True, flow=self.proposal.flow is not None)
-        if self.has_neck:
+        if self.has_neck and not self.trajectories:
             self._pilot(JUMPS_AHEAD)
         self._work_harder(min(max(shortfall / 3, 1), 3) * (1 + round_ / 2))
 
@@ -197,7 +199,7 @@ class BatchedChains:
             self.history.append(self.position)
         # A refit favours the very points that the chains hold in a neck, and not the rest of it.
         # So the jumps that follow draw them out.
-        if self.has_neck:
+        if self.has_neck and self.proposal.flow is not None:
             self._settle()
         self.on_step()
         accepted, flowed = map(torch.cat, zip(*outcomes, strict=True))
@@ -231,10 +233,11 @@ class BatchedChains:
             # A trajectory's many small batches cost a cheap target mostly overhead.
             most = _MAX_FLOW_JUMPS if self.history else _FIRST_FLOW_JUMPS
             most *= max(1, self.target.batch / self.count)
-        if self.has_neck:  # no one step size would suit trajectories in both neck and mouth
-            self.jumps = min(self.jumps, _MAX_FLOW_JUMPS)
-        elif self.trajectories or self.jumps > most:
-            self.jumps = 1
-            self.trajectories = self.trajectories or Trajectories(
-                self.ensemble, self.particles, self.surrogate
-            )
+        if self.may_follow and not self.trajectories and self.jumps > most:
+            # In a long funnel, no one step size suits both the neck and the mouth.
+            shortest = _SHORTEST_STEP * self.has_neck
+            trajectories = Trajectories(self.ensemble, self.particles, self.surrogate, shortest)
+            self.may_follow = trajectories.is_useful
+            self.trajectories = trajectories if self.may_follow else None
+        if self.trajectories or not self.may_follow:
+            self.jumps = 1 if self.trajectories else min(self.jumps, _MAX_FLOW_JUMPS)

@@ -24,9 +24,15 @@ _SURROGATE_TRIALS, _SURROGATE_ERROR = 64, 1.0  # points, and nats
 
 
 class Trajectories:
-    """With a tuned step. The surrogate steers them if it follows the posterior closely."""
+    """With a tuned step. The surrogate steers them if it follows the posterior closely.
 
-    def __init__(self, ensemble: Ensemble, particles: Tensor, surrogate: Surrogate | None) -> None:
+    Attributes:
+        is_useful: whether the step came out at least as long as the `shortest` that was asked for.
+    """
+
+    def __init__(
+        self, ensemble: Ensemble, particles: Tensor, surrogate: Surrogate | None, shortest: float
+    ) -> None:
         self.ensemble, self.forces, self.acceptance = ensemble, ensemble.target, _ACCEPTANCE
         if surrogate is not None:
             sample = particles[:: len(particles) // _SURROGATE_TRIALS]
@@ -36,7 +42,9 @@ class Trajectories:
                 # Even the shortest steps would leave that error to be tested.
                 self.forces, self.acceptance = cheap, _ACCEPTANCE * math.erfc(error / 2.5)
         self.log_step = -0.25 * math.log(ensemble.target.size)
+        self.shortest = shortest
         self._tune(5 + _FIRST_TUNING // len(ensemble))
+        self.is_useful, self.shortest = math.exp(self.log_step) >= shortest, 0.0
 
     def retune(self) -> None:
         self._tune(1 + _RETUNING // len(self.ensemble))
@@ -45,6 +53,8 @@ class Trajectories:
         for index in range(rounds):
             self.log_step += 2 * (self.follow() - self.acceptance) / (1 + index / 3)
             self.log_step = min(max(self.log_step, _LOG_STEPS[0]), _LOG_STEPS[1])
+            if math.exp(self.log_step) < self.shortest / 1.5:
+                return
 
     def follow(self) -> float:
         """One in every chain; returns the mean acceptance probability."""
