@@ -99,6 +99,7 @@ class Flow:
             white[:, i, None] = torch.addcmul(shift, log_scale.exp(), even)
         return (self.centre + white @ self.factor.mT)[:, self.order.argsort()]
 
+    @torch.no_grad()
     def fit(self, points: Tensor, log_density: Tensor) -> None:
         """Go on from the present weights, by Adam. Torch's own takes a second to import."""
         excess = _excess(log_density - self.encode(points)[1])
