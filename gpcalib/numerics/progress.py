@@ -1,5 +1,6 @@
 """Progress bars."""
 
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,7 +34,7 @@ class Progress:
     """For work whose amount emerges as it goes. Each stage takes a share of what is left."""
 
     def __init__(self, bar: tqdm | None = None) -> None:
-        self.bar, self.reached = bar, 0.0
+        self.bar, self.reached, self.lock = bar, 0.0, threading.Lock()
         self.stage(0.0)
 
     def stage(self, share: float, tasks: int = 1) -> None:
@@ -47,7 +48,8 @@ class Progress:
         if self.bar is not None:
             waited = time.monotonic() - self.since
             position = min(100, self.reached + self.each * waited / (waited + _HALFWAY))
-            self.bar.update(max(0, position - self.bar.n))
+            with self.lock:  # two threads could otherwise make the same advance, and overshoot
+                self.bar.update(max(0, position - self.bar.n))
 
 
 @contextmanager
