@@ -186,7 +186,9 @@ class _Member:
         separate = hasattr(model, "_aug_batch_shape") and not isinstance(model, MultiTaskGP)
         self.independent = separate or isinstance(model, DeterministicModel)
         self.is_plain = type(model) is SingleTaskGP and not hasattr(model, "outcome_transform")
-        self.is_separable = self.is_plain and hasattr(model, "_subset_batch_dict")
+        # BoTorch can split off an output only if it knows how each parameter is batched.
+        known = getattr(model, "_subset_batch_dict", {})
+        self.is_separable = self.is_plain and all(n in known for n, _ in model.named_parameters())
         self.parts: dict[int, _Member] = {}
         self.outputs: list[int] | slice = slice(None)  # of the transform's
 
