@@ -42,18 +42,17 @@ class Trajectories:
                 # Even the shortest steps would leave that error to be tested.
                 self.forces, self.acceptance = cheap, _ACCEPTANCE * math.erfc(error / 2.5)
         self.log_step = -0.25 * math.log(ensemble.target.size)
-        self.shortest = shortest
-        self._tune(5 + _FIRST_TUNING // len(ensemble))
-        self.is_useful, self.shortest = math.exp(self.log_step) >= shortest, 0.0
+        self._tune(5 + _FIRST_TUNING // len(ensemble), give_up_below=shortest / 1.5)
+        self.is_useful = math.exp(self.log_step) >= shortest
 
     def retune(self) -> None:
         self._tune(1 + _RETUNING // len(self.ensemble))
 
-    def _tune(self, rounds: int) -> None:
+    def _tune(self, rounds: int, give_up_below: float = 0.0) -> None:
         for index in range(rounds):
             self.log_step += 2 * (self.follow() - self.acceptance) / (1 + index / 3)
             self.log_step = min(max(self.log_step, _LOG_STEPS[0]), _LOG_STEPS[1])
-            if math.exp(self.log_step) < self.shortest / 1.5:
+            if math.exp(self.log_step) < give_up_below:
                 return
 
     def follow(self) -> float:

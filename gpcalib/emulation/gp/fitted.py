@@ -234,8 +234,8 @@ class FittedEmulator(Emulator, GP):
         kept = self._positions(idcs)
         labels = self.labels._replace(outputs=self.fitted_outputs.select(kept))
         runs, fits = self.runs._replace(y=self.runs.y[:, kept]), []
-        for fit in self._needed(kept).fits:
-            inside = [i for i, j in enumerate(fit.responses) if j in kept]
+        needed = self._needed(kept)
+        for fit, inside in zip(needed.fits, needed.columns, strict=True):
             members = [kept.index(fit.responses[i]) for i in inside]
             process = condition(runs, self.recipe, members, fit.process.raw)
             fits.append(Group(members, process, fit.sigma[inside][:, inside], fit.shrinkage))
