@@ -8,7 +8,9 @@ import torch
 from scipy import stats
 
 import gpcalib as gc
-from tests.reference import Linear, spatial, within
+from gpcalib.calibration.funnel import funnel_move
+from gpcalib.numerics.random import Stream
+from tests.reference import Linear, close, spatial, within
 
 
 @pytest.mark.parametrize("r", [3, 6])
@@ -55,3 +57,14 @@ def test_neals_funnel_in_a_plain_pyro_model():
 def test_a_funnel_that_is_too_long_to_follow_is_refused():
     with pytest.raises(gc.ConvergenceError, match="still descending a funnel"):
         gc.sample(lambda: funnel(9, 1.5, 3000.0), ess=100)
+
+
+def test_the_move_draws_theta_exactly_where_the_data_say_nothing():
+    """The posterior is then a standard normal, so only the amplitude's prior can refuse a move."""
+    problem = Linear(3, m=1, noise=1e8)
+    model = problem.model.replace(discrepancy=gc.Discrepancy())
+    program = gc.calibration_program(model, problem.x, np.zeros((5, 1)))
+    stream = Stream(0, model.device)
+    z = stream.normal(50, program.unknowns.size)
+    moved, correction = funnel_move(program, z)(z, stream)
+    close(correction, (moved.square() - z.square())[:, :3].sum(-1) / 2, 1e-6)

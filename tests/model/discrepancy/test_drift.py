@@ -207,3 +207,14 @@ def test_sampling_the_emulator_does_not_pass_for_a_steep_slope(beam, beam_model)
     likelihood, slopes = program.likelihood, program.model.local.slopes
     sampled = likelihood.emulate(values["theta"], program.sampled.at(values)[0])
     close(slopes(sampled), slopes(likelihood.emulate(values["theta"])), 0.02)
+
+
+def test_two_thirds_of_the_drift_is_the_same_at_every_setting():
+    """The simulator is θ itself, and the two settings are far too distant for R to link them."""
+    model = function_model(lambda x, t: t + 0 * x, {"t": (0, 1)}, "y", {"x": (0, 1)}, **DEFAULT)
+    likelihood = gc.calibration_program(model.replace(noise_sd=1e-9), [0, 1], [0.5, 0.5]).likelihood
+    values = {name: prior.typical for name, prior in likelihood.model.priors.items()}
+    values["discrepancy_lengthscale"] = torch.tensor([0.01]).double()
+    values["discrepancy_own_share"] = torch.tensor([0.0]).double()
+    covariance = likelihood.gaussian(values).covariance[0]
+    close(covariance / covariance[0, 0], [[1, 2 / 3], [2 / 3, 1]], 1e-6)
