@@ -53,6 +53,7 @@ class Program:
             self.sampled = SampledEmulator(model.emulator, design.responses)
             priors, extra = priors | self.sampled.priors, self.sampled.cost
         self.unknowns, self.chunk = Unknowns(priors), cost.chunk(likelihood, extra)
+        self.batch = cost.batch(likelihood, extra)
 
     def __call__(self) -> Values:
         return self.model.derived(self.sites())

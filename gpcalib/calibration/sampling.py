@@ -16,15 +16,15 @@ from gpcalib.data.names import check_choice, check_count
 from gpcalib.numerics.progress import progress_bar
 from gpcalib.numerics.random import Stream, resolve_seed, substream
 from gpcalib.samplers.adaptive import Converged, Runner, SamplerRecord, converge
-from gpcalib.samplers.chains import STARTS, BatchedChains
+from gpcalib.samplers.chains import STARTS, BatchedChains, Hints
 from gpcalib.samplers.exploration import Exploration
 
 __all__ = ["Chains", "ManyChains", "sample"]
 
 SurrogateModel = Callable[[dict[str, Tensor]], Callable[[], Any]]
 
-_USUAL_COPIES, _MAX_COPIES = 4, 16
-_MANY_DIMENSIONS = 24  # from which each chain needs so long to warm up that few are best
+_USUAL_COPIES, _STEERED_COPIES, _MAX_COPIES = 4, 8, 16
+_MANY_DIMENSIONS, _COSTLY_BATCH = 16, 100  # from either, a learned density is quicker than a flow
 _DRAWS_PER_COPY = 50  # effective ones; every chain must warm up, which more chains would not repay
 _TUNING_ESS = 400
 
@@ -131,7 +131,7 @@ class ManyChains(MCMCKernel):
 def _potential(model: Callable[[], Any], chunk: int) -> Potential:
     chunk = check_count(chunk, "chunk", 1, 2**30)
     if isinstance(model, Program):
-        return Potential(model.sites, chunk, model.chunk)
+        return Potential(model.sites, chunk, model.batch)
     return Potential(model, chunk)
 
 
@@ -154,13 +154,17 @@ def _converge(
         own = substream(seed, 0, len(exploration.draws))
         if sampler == "nuts":
             return NutsChains(potential, exploration, own, on_step)
+        hints = Hints(forces if surrogate else None)
+        if isinstance(model, Program):
+            steers = potential.size >= _MANY_DIMENSIONS or potential.batch < _COSTLY_BATCH
+            hints = hints._replace(move=funnel_move(model, exploration.draws), steers=steers)
         affordable = max(potential.batch // STARTS, min(potential.batch // 4, _USUAL_COPIES))
-        limit = _MAX_COPIES if potential.size < _MANY_DIMENSIONS else _USUAL_COPIES
-        most = max(1, min(limit, ess // _DRAWS_PER_COPY, affordable))
-        stream, steering = Stream(own, potential.device), forces if surrogate else None
-        move = funnel_move(model, exploration.draws) if isinstance(model, Program) else None
+        most = min(_MAX_COPIES, affordable)
+        if hints.steers or potential.size >= _MANY_DIMENSIONS:
+            most = _STEERED_COPIES
+        count = copies or max(1, min(most, ess // _DRAWS_PER_COPY))
         return BatchedChains(
-            potential, exploration, copies or most, stream, steering, move, on_step
+            potential, exploration, count, ess, Stream(own, potential.device), hints, on_step
         )
 
     labels = [name for name, site in potential.sites.items() for _ in range(site.value.numel())]

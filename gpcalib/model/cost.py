@@ -3,9 +3,11 @@
 from gpcalib.model.likelihood import Likelihood
 from gpcalib.numerics.batching import chunk_size
 
-__all__ = ["check_finishes", "chunk", "held", "work"]
+__all__ = ["batch", "check_finishes", "chunk", "held", "work"]
 
 _FIXED_WORK = 200  # decoding and bookkeeping, whatever the size
+_LARGER_CHUNKS = 3  # than the cache holds, since a call has hundreds of small operations
+_CALL_WORK = 1.2e6  # which take about this much, where the emulator has several groups
 _CUBIC_FROM = 200  # the side at which a factorisation costs as much as filling its matrix
 
 
@@ -39,7 +41,13 @@ def check_finishes(likelihood: Likelihood, longest: int, task: str) -> None:
 
 def chunk(likelihood: Likelihood, extra: int = 0) -> int:
     """How many values of θ to evaluate at once, with `extra` more numbers held for each."""
-    return chunk_size(held(likelihood) + extra, likelihood.model.device)
+    return chunk_size((held(likelihood) + extra) // _LARGER_CHUNKS, likelihood.model.device)
+
+
+def batch(likelihood: Likelihood, extra: int = 0) -> int:
+    """About how many values of θ take as long as a call's own overhead."""
+    by_size = chunk(likelihood, extra) // _LARGER_CHUNKS
+    return max(1, min(by_size, round(_CALL_WORK / work(likelihood))))
 
 
 def work(likelihood: Likelihood) -> float:

@@ -15,14 +15,15 @@ from gpcalib.samplers.target import Target
 
 __all__ = ["Converged", "Runner", "SamplerRecord", "converge"]
 
-_MAX_ROUNDS = 12
+_MAX_ROUNDS = 20
 _KEPT_ROUNDS = 3  # earlier ones had the poorest proposals, and can hold long spells in one place
 _NUISANCE_R_HAT = 1.05
 _STUCK_R_HAT = 1.5  # after two rounds, chains this far apart will not meet without a better map
 _R_HAT = 1.01  # as Vehtari and others (2021) advise
 _CHANCE_R_HAT = 16  # over the effective sample size: what chance alone adds among 32 half chains
-_MARGIN = 1.2  # on the draws that seem to be needed, so that one more round usually ends it
-_GROWTH = 0.4, 1.5  # the least and the most that a round adds, against the draws so far
+_NEARLY = 1.6  # a shortfall that longer chains make up sooner than better ones
+_MARGIN = 1.05  # on the draws that seem to be needed, so that one more round usually ends it
+_GROWTH = 0.15, 1.0  # the least and the most that a round adds, against the draws so far
 _LONGEST_ROUND = 32  # first rounds
 
 
@@ -106,9 +107,14 @@ def converge(
         exploration = explore(target, seed, on_step, exploration)
         runner = start(exploration)
         kept: list[Tensor] = []
-        length = runner.first_length(ess)
+        length, is_new = runner.first_length(ess), True
         for round_ in range(_MAX_ROUNDS):
-            kept = [*kept, runner.run(length)][-_KEPT_ROUNDS:]
+            more = runner.run(length)
+            kept = (
+                [*kept, more][-_KEPT_ROUNDS:]
+                if is_new
+                else [*kept[:-1], torch.cat([kept[-1], more], 2)]
+            )
             # Copies from one start, joined end to end, give Margossian and others' nested R-hat.
             draws = torch.cat(kept, 2).flatten(1, 2)
             sizes, r_hat = diagnose(draws)
@@ -120,7 +126,8 @@ def converge(
             so_far = sum(part.shape[2] for part in kept)
             length = math.ceil(so_far * min(max(_MARGIN * shortfall - 1, _GROWTH[0]), _GROWTH[1]))
             length = min(length, _LONGEST_ROUND * runner.first_length(ess))
-            runner.adapt(round_, shortfall)
+            if is_new := shortfall > _NEARLY:
+                runner.adapt(round_, shortfall)
         else:
             raise ConvergenceError(
                 f"the chains did not mix: {labels[worst]} has effective sample size "

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,11 +11,11 @@ from gpcalib.numerics.errors import ConvergenceError
 from gpcalib.numerics.random import Stream
 from gpcalib.samplers.ensemble import JUMPS_AHEAD, Ensemble
 from gpcalib.samplers.exploration import Exploration
-from gpcalib.samplers.hamiltonian import Surrogate, Trajectories
 from gpcalib.samplers.jumps import Jumps
+from gpcalib.samplers.steering import Steering, Surrogate
 from gpcalib.samplers.target import Target
 
-__all__ = ["STARTS", "BatchedChains", "Move"]
+__all__ = ["STARTS", "BatchedChains", "Hints", "Move"]
 
 Move = Callable[[Tensor, Stream], tuple[Tensor, Tensor]]
 """A model's own proposal from each of some points, with Hastings's correction."""
@@ -32,25 +33,40 @@ _HOPELESS_RATE, _AMPLE_RATE = 0.05, 0.5  # of acceptance; a refit helps only bet
 _ACCEPTED_PER_STEP = 0.7  # jumps, at which successive draws are nearly independent
 _MAX_JUMPS = 20  # in one step, from a mixture in few dimensions
 _MANY_DIMENSIONS = 16  # from which a mixture leaves chains stranded in the tails
-_FIRST_FLOW_JUMPS, _MAX_FLOW_JUMPS = 3, 10
+_MAX_FLOW_JUMPS = 3
 _JUMPS_PER_NUDGE = 3
-_SHORTEST_STEP = 0.1  # of a trajectory, in posterior sds, that is worth more than own moves
+_RARE_JUMPS = 1 / 8  # in one step beside a trajectory, unless they carry chains between modes
+_FAR_SHORT = 6  # of the draws that are needed, which suggests that the moves lack something
 
 _OWN_MOVES = 0.25  # in one step, unless they proved to reach further than the particles
+_OWN_SHARES = 0.02, 0.1  # for each evaluation's worth of trajectories: as a rule, and in a neck
 _SPELL, _MOST_SPELLS = 8, 12  # own moves while the chains settle
-_SETTLED = 2.0  # standard errors
 _DESCENT, _LONGEST_DESCENT = 0.4, 14.0  # nats; a longer funnel is beyond the precision of a flow
 _PILOTS_PER_FLOW = 5  # in a descent, which soon leaves the scale that a flow began with
+
+
+class Hints(NamedTuple):
+    """What the caller knows about its target.
+
+    Attributes:
+        steers: go straight to trajectories if a mixture fails. They need fewer evaluations than a
+            flow, but cannot follow a long funnel without the help of a `move`.
+    """
+
+    surrogate: Surrogate | None = None
+    move: Move | None = None
+    steers: bool = False
 
 
 class BatchedChains:
     """`copies` chains from each of 16 starting points, spread evenly over the populations.
 
     Each step proposes jumps to fresh draws from a density fitted to the posterior, which gives the
-    modes their right weights. Where jumps are seldom accepted, it also follows a trajectory.
+    modes their right weights. Where jumps are seldom accepted, trajectories do most of the work.
 
     Attributes:
-        has_neck: whether the model's own `move` found higher densities than the particles had.
+        has_neck: whether the model's own `move` is needed often: it found higher densities than
+            the chains had, or trajectories proved slow.
     """
 
     name = "chains"
@@ -60,23 +76,26 @@ class BatchedChains:
         target: Target,
         exploration: Exploration,
         copies: int,
+        ess: int,
         stream: Stream,
-        surrogate: Surrogate | None,
-        move: Move | None,
+        hints: Hints,
         on_step: Callable[[], object],
     ) -> None:
-        self.target, self.surrogate, self.move, self.on_step = target, surrogate, move, on_step
+        self.target, self.on_step = target, on_step
+        self.surrogate, self.move = hints.surrogate, hints.move
         self.particles, self.proposal = exploration.draws, Jumps(exploration, stream)
         starts = self.particles[stream.resample(torch.zeros_like(self.particles[:, 0]), STARTS)]
         self.ensemble = Ensemble(target, self.proposal, starts, copies, stream)
-        self.count, self.jumps = STARTS * copies, 1
-        self.trajectories: Trajectories | None = None
-        self.may_follow = True
+        self.count, self.ess, self.steps, self.has_neck = STARTS * copies, ess, 0, False
+        self.jumps: float = 1
+        self.steering: Steering | None = None
         self.history: list[Tensor] = []
-        self.has_neck = move is not None and self._settle()
-        rate = self._learn()
+        if hints.steers and not self._jumps_serve():
+            self._turn_to_trajectories()
+        else:
+            self.has_neck = self._settle()
+            self._work_harder(_ACCEPTED_PER_STEP / max(self._learn(), 1e-3))
         self.history.clear()
-        self._work_harder(_ACCEPTED_PER_STEP / max(rate, 1e-3))
 
     @property
     def position(self) -> Tensor:
@@ -88,7 +107,7 @@ class BatchedChains:
 
     @property
     def moves(self) -> str:
-        return "jumps and trajectories" if self.trajectories else "jumps"
+        return "jumps and trajectories" if self.steering else "jumps"
 
     def first_length(self, ess: int) -> int:
         return math.ceil(2 * ess / self.count) + 4
@@ -103,26 +122,42 @@ class BatchedChains:
         return draws.unflatten(0, (STARTS, -1))
 
     def adapt(self, round_: int, shortfall: float) -> None:
+        if self.steering:
+            if shortfall > _FAR_SHORT:
+                self.has_neck = self.move is not None
+                self.steering.trajectories.lengthen()
+                self._ration_jumps()
+            if self.steering.learned and round_:
+                self.steering.take_lesson(self._after_lesson_move)
+            return
         self._refit(mixture=True, flow=self.proposal.flow is not None)
-        if self.has_neck and not self.trajectories:
+        if self.has_neck:
             self._pilot(JUMPS_AHEAD)
         self._work_harder(min(max(shortfall / 3, 1), 3) * (1 + round_ / 2))
 
     def missed(self) -> float:
+        # Chains that descend a bent neck by small moves have found no other mode.
+        if self.steering and self.has_neck and len(self.proposal.exploration.modes) == 1:
+            return 0.0
         return self.proposal.exploration._replace(modes=self.proposal.modes).missed(self._visited())
 
     def step(self) -> None:
-        for _ in range(self.jumps):
+        def times(rate: float) -> range:
+            return range(int(rate * self.steps), int(rate * (self.steps + 1)))
+
+        own = max(2, self.jumps / 2) if self.has_neck else _OWN_MOVES
+        for _ in times(self.jumps):
             self.ensemble.jump()
-        if self.trajectories:
-            self.trajectories.follow()
+        if self.steering:
+            self.steering.move()
+            own = min(2, self.steering.evaluations * _OWN_SHARES[self.has_neck])
         elif self.proposal.flow is not None:
             for _ in range(math.ceil(self.jumps / _JUMPS_PER_NUDGE)):
                 self.ensemble.consider(*self.proposal.nudge(self.position))
-        each, steps = max(2, self.jumps / 2) if self.has_neck else _OWN_MOVES, len(self.history)
-        for _ in range(int(each * steps), int(each * (steps + 1))):
+        for _ in times(own):
             self._make_own_move()
         self.history.append(self.position)
+        self.steps += 1
         self.on_step()
 
     def _make_own_move(self) -> None:
@@ -131,20 +166,15 @@ class BatchedChains:
 
     def _settle(self) -> bool:
         """Make the model's own move until the density stops rising, and say whether it rose."""
-        for spell in range(_MOST_SPELLS):
+        for spell in range(_MOST_SPELLS if self.move else 0):
             before = self.ensemble.log_density
             for _ in range(_SPELL):
                 self._make_own_move()
                 self.history.append(self.position)
             self.on_step()
-            if not self._rose_from(before):
+            if not self.ensemble.rose_from(before):
                 return spell > 0
-        return True
-
-    def _rose_from(self, log_density: Tensor, at_least: float = 0.0) -> bool:
-        rise = self.ensemble.log_density - log_density
-        chance = _SETTLED * float(rise.std()) / math.sqrt(self.count)
-        return float(rise.mean()) > max(at_least, chance)
+        return self.move is not None
 
     def _learn(self) -> float:
         """Improve the proposal, and return the share of its jumps that are accepted.
@@ -161,7 +191,11 @@ class BatchedChains:
             before, level = rate, self.ensemble.log_density
             self._refit(mixture=number <= _MIXTURE_PILOTS, flow=rate < _AMPLE_RATE or is_funnel)
             rate, flow_helps = self._pilot(_PILOT_JUMPS)
-            if proposal.flow is not None and not self.move and self._rose_from(level, _DESCENT):
+            if (
+                proposal.flow is not None
+                and not self.move
+                and self.ensemble.rose_from(level, _DESCENT)
+            ):
                 rate = self._descend(level)
             if number >= _MIXTURE_PILOTS and proposal.flow is not None and not flow_helps:
                 proposal.give_up_flow()
@@ -178,12 +212,12 @@ class BatchedChains:
     def _descend(self, level: Tensor) -> float:
         """Each flow reaches a little further down a long funnel. Follow until three do not."""
         levels = [self.ensemble.log_density]
-        while not self._rose_from(level, _LONGEST_DESCENT):
+        while not self.ensemble.rose_from(level, _LONGEST_DESCENT):
             del self.history[: -max(4, _PILOT_JUMPS // self.count)]
             self.proposal.follow(self._visited(), anew=len(levels) % _PILOTS_PER_FLOW == 0)
             self.ensemble.adopt_proposal()
             rate = self._pilot(_PILOT_JUMPS)[0]
-            if len(levels) > 2 and not self._rose_from(levels[-3], _DESCENT):
+            if len(levels) > 2 and not self.ensemble.rose_from(levels[-3], _DESCENT):
                 return rate
             levels.append(self.ensemble.log_density)
         raise ConvergenceError(
@@ -218,8 +252,6 @@ class BatchedChains:
         if flow:
             self.proposal.refit_flow(self._visited(), self.has_neck)
         self.ensemble.adopt_proposal()
-        if self.trajectories:
-            self.trajectories.retune()
 
     def _work_harder(self, times: float) -> None:
         """Make more jumps in each step, and turn to trajectories once those would cost less.
@@ -230,14 +262,31 @@ class BatchedChains:
         self.jumps = max(self.jumps, round(self.jumps * times))
         most = _MAX_JUMPS / (1 + (self.target.size / _MANY_DIMENSIONS) ** 3)
         if self.proposal.flow is not None:
-            # A trajectory's many small batches cost a cheap target mostly overhead.
-            most = _MAX_FLOW_JUMPS if self.history else _FIRST_FLOW_JUMPS
-            most *= max(1, self.target.batch / self.count)
-        if self.may_follow and not self.trajectories and self.jumps > most:
-            # In a long funnel, no one step size suits both the neck and the mouth.
-            shortest = _SHORTEST_STEP * self.has_neck
-            trajectories = Trajectories(self.ensemble, self.particles, self.surrogate, shortest)
-            self.may_follow = trajectories.is_useful
-            self.trajectories = trajectories if self.may_follow else None
-        if self.trajectories or not self.may_follow:
-            self.jumps = 1 if self.trajectories else min(self.jumps, _MAX_FLOW_JUMPS)
+            most = _MAX_FLOW_JUMPS * max(1, self.target.batch / self.count)
+        if self.jumps > most:
+            self._turn_to_trajectories()
+
+    def _jumps_serve(self) -> bool:
+        """Chains that start too low accept anything at first, so a second pilot must agree."""
+        return all(self._pilot(JUMPS_AHEAD)[0] >= _AMPLE_RATE for _ in range(2))
+
+    def _turn_to_trajectories(self) -> None:
+        points = torch.cat([self.particles, self._visited()])
+        self.steering = Steering(self.ensemble, points, self.surrogate)
+        self.steering.learn(self.ess, self._after_lesson_move)
+        if not self.has_neck and self._settle():
+            self.has_neck = True
+            self.steering.learn(self.ess, self._after_lesson_move)
+        self._ration_jumps()
+
+    def _ration_jumps(self) -> None:
+        self._refit(mixture=True, flow=False)
+        self.jumps = _RARE_JUMPS
+        if not self.proposal.modes.is_one_funnel(self.target.main):
+            self.jumps = min(1, max(_RARE_JUMPS, self._pilot(JUMPS_AHEAD)[0] / _HOPELESS_RATE / 2))
+
+    def _after_lesson_move(self) -> None:
+        if self.has_neck:
+            self._make_own_move()
+        self.history.append(self.position)
+        self.on_step()

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from gpcalib.numerics.random import Stream
 from gpcalib.samplers.jumps import Jumps
-from gpcalib.samplers.target import Target
+from gpcalib.samplers.target import Evaluation, Target
 
 __all__ = ["JUMPS_AHEAD", "Ensemble"]
 
+_SETTLED = 2.0  # standard errors
 JUMPS_AHEAD = 512
 """Jumps do not depend on the state, so this many are proposed and evaluated in one batch."""
 
@@ -40,9 +41,15 @@ class Ensemble:
     def values(self) -> Tensor:
         return self.state[:, 2 + self.target.size :]
 
-    def _states(self, z: Tensor) -> Tensor:
+    def rose_from(self, log_density: Tensor, at_least: float = 0.0) -> bool:
+        """Whether the chains' densities are higher than they were, by more than chance."""
+        rise = self.log_density - log_density
+        chance = _SETTLED * float(rise.std()) / math.sqrt(len(self))
+        return float(rise.mean()) > max(at_least, chance)
+
+    def _states(self, z: Tensor, found: Evaluation | None = None) -> Tensor:
         """Rows of: the log density, its excess over the proposal's, z, and the target's values."""
-        found = self.target(z)
+        found = found or self.target(z)
         self.proposal.note(z, found.log_density)
         excess = found.log_density - self.proposal.log_prob(z)
         return torch.cat([found.log_density[:, None], excess[:, None], z, found.values], -1)
@@ -66,11 +73,11 @@ class Ensemble:
         self.state = torch.where(accept[:, None], trial, self.state)
         return accept, flowed
 
-    def consider(self, z: Tensor, correction: Tensor) -> float:
-        """Test each chain's own proposal, with Hastings's correction. Returns the mean chance."""
-        trial = self._states(z)
+    def consider(self, z: Tensor, correction: Tensor, found: Evaluation | None = None) -> Tensor:
+        """Test each chain's own proposal, with Hastings's correction. Returns the chances."""
+        trial = self._states(z, found)
         gain = correction + trial[:, 0] - self.log_density
         chance = gain.nan_to_num(-math.inf).clamp_max(0).exp()
         accept = self.stream.uniform(len(self)) < chance
         self.state = torch.where(accept[:, None], trial, self.state)
-        return float(chance.mean())
+        return chance

@@ -6,75 +6,114 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from gpcalib.numerics.batching import in_chunks
+from gpcalib.numerics.linalg import cholesky, covariance_of, eye_like
 from gpcalib.numerics.random import Stream
 from gpcalib.samplers.ensemble import Ensemble
-from gpcalib.samplers.target import Target
 
-__all__ = ["Surrogate", "Trajectories", "trajectory"]
+__all__ = ["Density", "Trajectories", "trajectory"]
 
-Surrogate = Callable[[Tensor], Target]
-"""Given the values at some posterior draws, a cheaper density that follows the target there."""
+Density = Callable[[Tensor], Tensor]
+"""A differentiable log density of `count x dimension` points."""
 
-_MAX_LEAPFROGS = 48
-_LENGTH = 2.0  # in posterior sds, about a third of a Gaussian's orbit
-_ACCEPTANCE = 0.72  # a little above the optimum of 0.65, for narrow necks
-_FIRST_TUNING, _RETUNING = 160, 64  # trajectories over all the chains, to set the step size
+_MAX_LEAPFROGS = 64
+_LENGTH = 2.8  # in the shape's sds; with the shorter steps, about a third of a Gaussian's orbit
+_SLOPES_SAY = 0.35  # in the shape: 0 leaves it to the draws, and ½ to the slopes
+_STEEP = 0.95  # the quantile at which slopes are capped
+_ACCEPTANCE = 0.75  # a little above the optimum of 0.65, for narrow necks
+_TUNING = 4  # trajectories, after which each one changes the step by half as much
 _LOG_STEPS = -7.0, 0.3  # in posterior sds; a Gaussian's leapfrog is unstable beyond 2
-_SURROGATE_TRIALS, _SURROGATE_ERROR = 64, 1.0  # points, and nats
 
 
 class Trajectories:
-    """With a tuned step. The surrogate steers them if it follows the posterior closely.
+    """Each chain roams a `density` that resembles the target, which then tests where it ended.
 
-    Attributes:
-        is_useful: whether the step came out at least as long as the `shortest` that was asked for.
+    Roaming is reversible for that density, so the test makes up for any difference (Liu's
+    surrogate transitions).
+
+    Args:
+        leapfrogs: about how many to take between tests, though never less than one trajectory's.
+        chunk: how many slopes to take at once.
     """
 
-    def __init__(
-        self, ensemble: Ensemble, particles: Tensor, surrogate: Surrogate | None, shortest: float
-    ) -> None:
-        self.ensemble, self.forces, self.acceptance = ensemble, ensemble.target, _ACCEPTANCE
-        if surrogate is not None:
-            sample = particles[:: len(particles) // _SURROGATE_TRIALS]
-            _, exact, values = ensemble.target(sample)
-            cheap = surrogate(values)
-            if (error := (exact - cheap(sample).log_likelihood).std()) < _SURROGATE_ERROR:
-                # Even the shortest steps would leave that error to be tested.
-                self.forces, self.acceptance = cheap, _ACCEPTANCE * math.erfc(error / 2.5)
-        self.log_step = -0.25 * math.log(ensemble.target.size)
-        self._tune(5 + _FIRST_TUNING // len(ensemble), give_up_below=shortest / 1.5)
-        self.is_useful = math.exp(self.log_step) >= shortest
+    def __init__(self, ensemble: Ensemble, density: Density, leapfrogs: float, chunk: int) -> None:
+        self.ensemble, self.density, self.budget = ensemble, density, leapfrogs
+        self.log_step, self.chunk = -0.3 * math.log(ensemble.target.size), chunk
+        self.factor, self.length = eye_like(ensemble.position), _LENGTH
 
-    def retune(self) -> None:
-        self._tune(1 + _RETUNING // len(self.ensemble))
+    @property
+    def _leapfrogs(self) -> int:
+        return min(math.ceil(self.length / math.exp(self.log_step)), _MAX_LEAPFROGS)
 
-    def _tune(self, rounds: int, give_up_below: float = 0.0) -> None:
+    @property
+    def _repeats(self) -> int:
+        return max(1, round(self.budget / self._leapfrogs + 0.25))
+
+    @property
+    def leapfrogs(self) -> int:
+        """Between tests."""
+        return self._repeats * self._leapfrogs
+
+    def lengthen(self) -> None:
+        """For a bent ridge, along which short trajectories only diffuse."""
+        self.length *= 2
+
+    def tune(self, visited: Tensor, rounds: int) -> None:
+        """Take a shape from some posterior draws, and find a step for it. No chain moves.
+
+        Slopes show where a ridge or a neck is thinner than the draws' covariance suggests.
+        """
+        root = cholesky(covariance_of(visited))
+        slopes = _slopes(self.density, visited, self.chunk) @ root
+        squares = slopes.square().sum(-1, keepdim=True)
+        slopes = slopes * (squares.quantile(_STEEP) / squares).clamp_max(1).sqrt()
+        stiffness, axes = torch.linalg.eigh(slopes.mT @ slopes / len(slopes))
+        self.factor = root @ axes * stiffness.clamp_min(1) ** -_SLOPES_SAY
+        level = self.density(points := self.ensemble.position)
         for index in range(rounds):
-            self.log_step += 2 * (self.follow() - self.acceptance) / (1 + index / 3)
+            chance = self._follow(points, level)[2].mean()
+            self.log_step += 2 * (float(chance) - _ACCEPTANCE) / (1 + index / _TUNING)
             self.log_step = min(max(self.log_step, _LOG_STEPS[0]), _LOG_STEPS[1])
-            if math.exp(self.log_step) < give_up_below:
-                return
 
-    def follow(self) -> float:
-        """One in every chain; returns the mean acceptance probability."""
-        ensemble, stream, step = self.ensemble, self.ensemble.stream, math.exp(self.log_step)
-        leapfrogs = min(math.ceil(_LENGTH / step), _MAX_LEAPFROGS)
+    def propose(self) -> tuple[Tensor, Tensor]:
+        """Where each chain has roamed to, and Hastings's correction."""
+        points, stream = self.ensemble.position, self.ensemble.stream
+        first = level = self.density(points)
+        for _ in range(self._repeats):
+            trial, found, chance = self._follow(points, level)
+            accept = stream.uniform(len(points)) < chance
+            points, level = trial.where(accept[:, None], points), found.where(accept, level)
+        return points, first - level
+
+    def _follow(self, points: Tensor, level: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """One trajectory's ends, the density there, and their chances of acceptance."""
+        stream = self.ensemble.stream
         # Unequal steps let a chain out of narrow necks, and avoid periodic orbits.
-        steps = step * (1.2 - stream.uniform(len(ensemble), 1).square())
-        z, factor = ensemble.position, ensemble.proposal.mixture.within_factor()
-        z, gain = trajectory(
-            lambda here: self.forces(here).log_density, z, factor, steps, leapfrogs, stream
+        steps = math.exp(self.log_step) * (1.2 - stream.uniform(len(points), 1).square())
+        trial, gain = trajectory(
+            self.density, points, self.factor, steps, self._leapfrogs, stream, self.chunk
         )
-        return ensemble.consider(z, gain)
+        found = self.density(trial)
+        return trial, found, (gain + found - level).nan_to_num(-math.inf).clamp_max(0).exp()
+
+
+def _slopes(log_density: Density, points: Tensor, chunk: int) -> Tensor:
+    @torch.enable_grad()
+    def some(here: Tensor) -> Tensor:
+        here = here.detach().requires_grad_()
+        return torch.autograd.grad(log_density(here).sum(), here)[0]
+
+    return in_chunks(some, chunk, points).nan_to_num(0, 0, 0)
 
 
 def trajectory(
-    log_density: Callable[[Tensor], Tensor],
+    log_density: Density,
     points: Tensor,
     factor: Tensor,
     step: Tensor,
     steps: int,
     stream: Stream,
+    chunk: int = 2**16,
 ) -> tuple[Tensor, Tensor]:
     """The end points, and the kinetic energy lost on the way, for the caller's Metropolis test.
 
@@ -86,8 +125,6 @@ def trajectory(
     # Drift, kick, drift: unlike the usual order it needs no gradient at either end.
     for index in range(steps):
         points = points + (step if index else step / 2) * momentum @ factor.mT
-        with torch.enable_grad():
-            here = points.detach().requires_grad_()
-            (force,) = torch.autograd.grad(log_density(here).sum(), here)
-        momentum = momentum + step * (force.nan_to_num(0, 0, 0) @ factor).clamp(-1e3, 1e3)
+        force = _slopes(log_density, points, chunk)
+        momentum = momentum + step * (force @ factor).clamp(-1e3, 1e3)
     return points + step / 2 * momentum @ factor.mT, kinetic - momentum.square().sum(-1) / 2

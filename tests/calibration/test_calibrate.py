@@ -112,7 +112,7 @@ def test_many_dimensions_use_trajectories(monkeypatch):
     monkeypatch.setattr(chains, "_MAX_JUMPS", 0)
     mcmc = pyro.infer.MCMC(kernel, 30, 10, disable_progbar=True)
     mcmc.run()
-    assert kernel.chains.trajectories
+    assert kernel.chains.steering
     mean, covariance = problem.posterior(problem.x, y)
     white = (mcmc.get_samples()["theta"].numpy() - mean) / np.sqrt(np.diag(covariance))
     for moment, expected in ((white.mean(0), 0), ((white**2).mean(0), 1)):

@@ -13,10 +13,10 @@ from gpcalib.numerics.random import Stream
 from tests.reference import Linear, close, spatial, within
 
 
-@pytest.mark.parametrize("r", [3, 6])
+@pytest.mark.parametrize("r", [3, 6, 14])
 def test_the_amplitude_of_a_correct_simulator_against_integrating_theta_out(r):
     """The simulator is linear and the prior normal, so only two unknowns need a grid."""
-    problem = Linear(r, m=1, n=14, noise=1e-4, sd=0)
+    problem = Linear(r, m=1, n=(n := 11 + r), noise=1e-4, sd=0)
     model = problem.model.replace(discrepancy=gc.Discrepancy(lengthscale=2.0))
     y = problem.measure(problem.x)
     posterior = gc.calibrate(model, problem.x, y, ess=400)
@@ -31,7 +31,7 @@ def test_the_amplitude_of_a_correct_simulator_against_integrating_theta_out(r):
     own = amplitude * 0.4 * np.exp(1.5 * other) * spread
     delta = (ranges * amplitude[:, None, None]) ** 2 * (slopes @ slopes.T) + own[:, None, None] ** 2
     covariance = delta * spatial("matern52", problem.x, problem.x, 2.0)
-    covariance += slopes @ slopes.T + problem.noise**2 * np.eye(14)
+    covariance += slopes @ slopes.T + problem.noise**2 * np.eye(n)
     misfit = np.linalg.solve(covariance, (y - mean[:, None])[None])[..., 0] @ (y[:, 0] - mean)
     log_weight = -(misfit + np.linalg.slogdet(covariance)[1] + score**2 + other**2) / 2
     weight = np.exp(log_weight - log_weight.max())
