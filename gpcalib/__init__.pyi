@@ -5,9 +5,10 @@ from .calibration.prediction import Prediction, Reality
 from .calibration.program import Program
 from .calibration.sampling import Chains, ManyChains, sample
 from .diagnostics.checks import Check, check
-from .diagnostics.sensitivity import Sensitivity, sensitivity
+from .diagnostics.sensitivity import Profile, Sensitivity, sensitivity
 from .diagnostics.similarity import posterior_similarity, similarity_angle
 from .emulation.base import Emulator
+from .emulation.curves.emulator import CurveEmulator
 from .emulation.fit import fit_emulator
 from .emulation.gp.fitted import FittedEmulator
 from .emulation.validation import CrossValidation
@@ -38,6 +39,7 @@ __all__ = [
     "ConvergenceError",
     "CorrelatedNoise",
     "CrossValidation",
+    "CurveEmulator",
     "DesignAcquisition",
     "Discrepancy",
     "Emulator",
@@ -52,6 +54,7 @@ __all__ = [
     "Posterior",
     "Prediction",
     "PredictionVariance",
+    "Profile",
     "Program",
     "Ranking",
     "Reality",

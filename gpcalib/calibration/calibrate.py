@@ -27,7 +27,7 @@ _LONGEST_SIDE = 1000
 def calibration_program(
     model: CalibrationModel,
     x: TableLike,
-    y: TableLike,
+    y: TableLike = None,
     *,
     method: str = "bayes",
     noise_sd: KnownNoise = None,
@@ -48,7 +48,7 @@ def calibration_program(
 def calibrate(
     model: CalibrationModel,
     x: TableLike,
-    y: TableLike,
+    y: TableLike = None,
     *,
     method: str = "bayes",
     noise_sd: KnownNoise = None,
@@ -62,7 +62,8 @@ def calibrate(
 
     Args:
         x: the setting of each row of `y`, or `None` if there are no inputs. Settings may repeat.
-        y: any of the responses, with NaN where nothing was measured.
+        y: any of the responses, with NaN where nothing was measured. Or one row for each value,
+            with the columns `response`, `value` and perhaps `sd`. By default those columns of `x`.
         method: `"bayes"` integrates over the uncertain hyperparameters of the discrepancy and the
             noise. `"modular"` is the paper's method: Σ⊗R and constant noise, at their maximum
             likelihood estimates. Its intervals are too narrow. `"full"` also samples the
@@ -109,7 +110,16 @@ def posterior_of(
         estimates = Estimates(*moments, sizes["theta"], r_hat["theta"])
     draws = _completed(program, draws, seed)
     model, method = program.model, program.method
-    return Posterior(model, program.tables, method, draws, estimates, record, program.data.offset)
+    return Posterior(
+        model,
+        program.tables,
+        method,
+        draws,
+        estimates,
+        record,
+        program.data.offset,
+        program.condensed,
+    )
 
 
 def _completed(program: Program, draws: Values, seed: int) -> Values:
@@ -128,4 +138,6 @@ def _completed(program: Program, draws: Values, seed: int) -> Values:
         for name, columns in untouched.items():
             draws[name] = draws[name].clone()
             draws[name][..., columns] = fresh[name].unflatten(0, shape)[..., columns]
+    for noise in program.condensed.noise if program.condensed else ():
+        draws = model.noise.learned(draws, noise.response, noise.constant, noise.proportion)
     return model.derived(draws)

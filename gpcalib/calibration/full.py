@@ -36,7 +36,10 @@ class SampledEmulator:
 
     def __init__(self, emulator: Emulator, responses: Sequence[int]) -> None:
         if not isinstance(emulator, FittedEmulator):
-            raise ValueError("method='full' needs an emulator from fit_emulator")
+            raise ValueError(
+                "method='full' needs an emulator from fit_emulator, and for curves one fitted "
+                "with groups='shared'"
+            )
         self.emulator, recipe = emulator, emulator.recipe
         self.search = Search(recipe.family(emulator.runs), recipe.nugget, plain=False)
         self.runs, self.priors = {}, {}

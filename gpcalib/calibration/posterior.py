@@ -2,6 +2,7 @@
 
 import math
 from functools import cached_property
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from gpcalib.data.names import Names, check_choice, check_count, listing
 from gpcalib.data.tables import TableLike
 from gpcalib.model.calibration_model import CalibrationModel
 from gpcalib.model.conditional import QUANTITIES
+from gpcalib.model.logs.condensing import Condensed, LearnedNoise
 from gpcalib.model.measurements import Measurements, Readings, Tables
 from gpcalib.model.priors import Values
 from gpcalib.plots.types import Panels
@@ -56,15 +58,18 @@ class Posterior(Tabular):
         estimates: Estimates,
         record: SamplerRecord | None = None,
         offset: Tensor | None = None,
+        condensed: Condensed | None = None,
     ) -> None:
-        self.record, self.offset = record, offset
+        self.record, self.offset, self.condensed = record, offset, condensed
         self.model, self.tables, self.method, self.draws = model, tables, method, draws
         self.mean, self.covariance, self.ess, self.r_hat = estimates
         self.samples, self.sd = draws["theta"].flatten(0, 1), self.covariance.diagonal().sqrt()
 
     @cached_property
     def _readings(self) -> Readings:
-        return Readings(self.model, self.tables, self.offset)
+        return Readings(
+            self.model, self.condensed.tables if self.condensed else self.tables, self.offset
+        )
 
     @property
     def data(self) -> Measurements:
@@ -97,6 +102,18 @@ class Posterior(Tabular):
         ends = [f"{50 * (1 + sign * level):.4g}%" for sign in (-1, 1)]
         columns = ["mean", "sd", *ends, "contraction", "ess", "r_hat"]
         return pd.DataFrame(list(rows.values()), pd.Index(rows, name="parameter"), columns)
+
+    def learned_noise(self) -> pd.DataFrame:
+        """What each long log showed of its noise, of variance `constant`² + (`proportion` × y)².
+
+        The `correlated_share` of that wanders `along` an input, with this `lengthscale`.
+        """
+        table = pd.DataFrame(
+            self.condensed.noise if self.condensed else [], columns=LearnedNoise._fields
+        )
+        table["along"] = table["along"].map(dict(enumerate(self.model.labels("input"))))
+        table["response"] = table["response"].map(dict(enumerate(self.model.responses)))
+        return table.set_index("response")
 
     def to_frame(self) -> pd.DataFrame:
         """The samples of θ, one column for each parameter."""
@@ -135,7 +152,9 @@ class Posterior(Tabular):
             (space.names, self.model.responses),
             (self.tables[0].clone(), self.tables[1].clone()),
         )
-        return Prediction(quantity, level, *names, settings, mean, sd, lower, upper, measured)
+        return Prediction(
+            quantity, level, *names, settings, mean, sd, lower, upper, measured, space.levels
+        )
 
     def reality(self, *, draws: int = 128) -> Reality:
         """The real system as a BoTorch `Model` over x, for optimising it."""
@@ -182,7 +201,7 @@ class Posterior(Tabular):
 
     def _caption(self) -> str:
         count = int(self.tables[1].isfinite().sum())
-        names = listing([self.model.responses[j] for j in self.data.design.responses], 6)
+        names = listing(compress(self.model.responses, self.tables.y.isfinite().any(0)), 6)
         return f"Posterior from {count} measurements of {names} (method {self.method!r})"
 
 

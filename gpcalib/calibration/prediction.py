@@ -1,7 +1,7 @@
 """Prediction at new settings, integrated over the posterior."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
@@ -10,6 +10,8 @@ from torch import Tensor
 
 from gpcalib import plots
 from gpcalib.calibration.full import SampledEmulator
+from gpcalib.data.categories import Levels
+from gpcalib.data.columns import frame_of
 from gpcalib.data.display import Tabular
 from gpcalib.data.names import locate
 from gpcalib.emulation.gaussian_model import GaussianModel
@@ -46,6 +48,7 @@ class Prediction(Tabular):
     lower: Tensor
     upper: Tensor
     measured: tuple[Tensor, Tensor]
+    levels: Levels = field(default_factory=dict)
 
     @property
     def variance(self) -> Tensor:
@@ -54,7 +57,8 @@ class Prediction(Tabular):
     def to_frame(self) -> pd.DataFrame:
         """One row for each response at each setting."""
         levels = [np.repeat(self.responses, len(self.x))]
-        levels += list(self.x.repeat(len(self.responses), 1).cpu().numpy().T)
+        settings = frame_of(self.x.repeat(len(self.responses), 1), self.inputs, self.levels)
+        levels += [settings[name] for name in self.inputs]
         index = pd.MultiIndex.from_arrays(levels, names=["response", *self.inputs])
         columns = ("mean", "sd", "lower", "upper")
         return pd.DataFrame({c: getattr(self, c).mT.flatten().tolist() for c in columns}, index)
@@ -72,7 +76,8 @@ class Prediction(Tabular):
         band = [t.cpu().numpy() for t in (self.mean, self.lower, self.upper)]
         shown = measured_y * (np.nan if self.quantity == "discrepancy" else 1)
         labels = self.inputs[column] if self.inputs else "", f"{self.quantity}, {self.level:.0%}"
-        return plots.bands(x, band, (measured_x, shown), column, self.responses, labels, axes)
+        axes = plots.bands(x, band, (measured_x, shown), column, self.responses, labels, axes)
+        return plots.label_levels(axes, self.levels.get(labels[0], ()))
 
     def _caption(self) -> str:
         return f"Predicted {self.quantity}, with {self.level:.0%} intervals"

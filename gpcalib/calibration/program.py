@@ -18,6 +18,7 @@ from gpcalib.model import cost
 from gpcalib.model.calibration_model import CalibrationModel
 from gpcalib.model.design import check_side
 from gpcalib.model.likelihood import Likelihood
+from gpcalib.model.logs.condensing import Condensed, condense
 from gpcalib.model.measurements import Measurements, Readings, Tables, unknown_offset
 from gpcalib.model.priors import Prior, Unknowns, Values
 from gpcalib.numerics.batching import in_chunks
@@ -32,14 +33,23 @@ class Program:
     (r); any stated `discrepancy_sd` (m), `noise_sd` (m) and `discrepancy_correlation`;
     `discrepancy_lengthscale` (d); those of any terms (1); and the defaults' own, which
     docs/mathematics.md lists. They may carry a leading batch. The observed site `measurements`
-    holds every measured value, row by row; `poutine.uncondition` simulates it.
+    holds every measured value, row by row; `poutine.uncondition` simulates it. A long log
+    stands there as its few `condensed` values.
     """
 
-    def __init__(self, model: CalibrationModel, tables: Tables, method: str) -> None:
+    def __init__(
+        self,
+        model: CalibrationModel,
+        tables: Tables,
+        method: str,
+        condensed: Condensed | None = None,
+    ) -> None:
         check_choice(method, ("bayes", "modular", "full"), "method")
         model.check_unchanged()
         model = classical(model) if method == "modular" else model
         self.model, self.tables, self.method = model, tables, method
+        self.condensed = condensed or condense(model, tables)
+        tables = self.condensed.tables if self.condensed else tables
         self.readings = Readings(model, tables, unknown_offset(model, tables[1]))
         self.data, design = self.readings.data, self.readings.design
         self.likelihood = likelihood = Likelihood(model, design, coupled=method == "modular")

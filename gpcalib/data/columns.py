@@ -2,19 +2,22 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
+import pandas as pd
 import torch
 from torch import Tensor
 
+from gpcalib.data.categories import Levels, stated_levels
 from gpcalib.data.names import Names, locate
 from gpcalib.data.tables import Table, TableLike, read_columns
 
-__all__ = ["NOT_POSITIVE", "Outputs", "Space", "name_mask", "read_log"]
+__all__ = ["NOT_POSITIVE", "Outputs", "Space", "frame_of", "name_mask", "read_log"]
 
 # Further outside the range than this share of it is most likely a slip in the units.
-_REACH = 0.5
+_REACH, _STRICT_REACH = 0.5, 0.01
 
 
 _DIGITS = 13  # of a setting, which survive the way to the unit scale and back
@@ -35,6 +38,14 @@ def name_mask(names: Sequence[str], some: Sequence[str], like: Tensor) -> Tensor
     return like.new_tensor([name in some for name in names], dtype=torch.bool)
 
 
+def frame_of(values: Tensor, names: Sequence[str], levels: Levels) -> pd.DataFrame:
+    """Settings as the user would write them, with each category's labels."""
+    frame = pd.DataFrame(values.cpu().numpy(), columns=list(names), copy=True)
+    for name, own in levels.items():
+        frame[name] = pd.Categorical.from_codes(frame[name].astype(int), own)
+    return frame
+
+
 def _log_where(mask: Tensor, values: Tensor) -> Tensor:
     """The other columns never meet the logarithm, which would spoil their gradients."""
     return torch.where(mask, torch.where(mask, values, 1.0).log(), values)
@@ -50,16 +61,43 @@ class Space:
 
     Attributes:
         log: the names of those whose unit scale is logarithmic.
+        levels: the labels of those that are categories. Level i is the number i, and owns the
+            stretch that rounds to it, so points spread evenly favour no level.
+        strict: the names of those that cannot be extrapolated.
     """
 
     names: tuple[str, ...]
     low: Tensor
     high: Tensor
     log: tuple[str, ...] = ()
+    levels: Levels = field(default_factory=dict)
+    strict: tuple[str, ...] = ()
 
     @classmethod
-    def spanning(cls, names: tuple[str, ...], values: Tensor) -> "Space":
-        return cls(names, values.amin(0), values.amax(0))
+    def spanning(cls, table: Table) -> "Space":
+        low, high = table.values.amin(0), table.values.amax(0)
+        for name, own in table.levels.items():
+            column = table.names.index(name)
+            low[column], high[column] = -0.5, len(own) - 0.5
+        return cls(table.names, low, high, levels=table.levels)
+
+    def joined(self, other: "Space", names: tuple[str, ...]) -> "Space":
+        """The columns of both, in the order of `names`."""
+        order = [(self.names + other.names).index(name) for name in names]
+        low, high = torch.cat([self.bounds, other.bounds], -1)[:, order]
+        log = tuple(name for name in names if name in self.log + other.log)
+        return Space(names, low, high, log, self.levels | other.levels, self.strict + other.strict)
+
+    @property
+    def level_counts(self) -> tuple[int, ...]:
+        """For each column, with 0 for a number. It is empty if there are no categories."""
+        return tuple(len(self.levels.get(name, ())) for name in self.names if self.levels)
+
+    def _rounded(self, values: Tensor) -> Tensor:
+        if not self.levels:
+            return values
+        nearest = values.round().clamp(self.low + 0.5, self.high - 0.5)
+        return nearest.where(name_mask(self.names, list(self.levels), values), values)
 
     def with_log(self, log: Sequence[str]) -> "Space":
         """On a log scale in those of its columns that `log` names."""
@@ -70,13 +108,15 @@ class Space:
 
     @classmethod
     def stated(
-        cls, ranges: Mapping[str, tuple[float, float]] | None, argument: str, device: torch.device
+        cls, ranges: Mapping[str, Any] | None, argument: str, device: torch.device
     ) -> "Space":
         ranges = {} if ranges is None else ranges
         if not isinstance(ranges, Mapping):
             raise TypeError(f"{argument} must map each name to (low, high)")
-        bounds = []
+        bounds, levels = [], {}
         for name, ends in ranges.items():
+            if argument == "inputs" and (own := stated_levels(ends, f"inputs[{name!r}]")):
+                levels[str(name)], ends = own, (-0.5, len(own) - 0.5)
             try:
                 low, high = map(float, ends)
             except (TypeError, ValueError):
@@ -85,7 +125,7 @@ class Space:
                 raise ValueError(f"{argument}[{name!r}] must be finite (low, high), not {ends!r}")
             bounds.append((low, high))
         table = torch.tensor(bounds, dtype=torch.float64, device=device).reshape(-1, 2)
-        return cls(tuple(map(str, ranges)), table[:, 0], table[:, 1])
+        return cls(tuple(map(str, ranges)), table[:, 0], table[:, 1], levels=levels)
 
     def __len__(self) -> int:
         return len(self.names)
@@ -121,10 +161,10 @@ class Space:
         if self.log:
             least = torch.where(self.is_log, _BELOW_ZERO * self.low, -math.inf)
             values = _log_where(self.is_log, values.clamp_min(least))
-        return (values - self._origin) / self.width
+        return (self._rounded(values) - self._origin) / self.width
 
     def from_unit(self, unit: Tensor) -> Tensor:
-        values = self._origin + unit * self.width
+        values = self._rounded(self._origin + unit * self.width)
         return _exp_where(self.is_log, values) if self.log else values
 
     def as_given(self, unit: Tensor) -> Tensor:
@@ -142,14 +182,21 @@ class Space:
             return Table(argument, self.low.new_empty(rows, 0), (), None)
         if data is None:
             raise ValueError(f"{argument} is None, but the emulator has inputs {list(self.names)}")
-        table = read_columns(data, self.names, argument)
+        table = read_columns(data, self.names, argument, levels=self.levels)
         table = table._replace(values=table.values.to(self.low.device))
         remedy = "but that column is on a log scale; leave it out of the emulator's log"
         table.refuse((table.values <= 0) & self.is_log, remedy)
-        far = (self.to_unit(table.values) - 0.5).abs() > 0.5 + _REACH
+        strict = name_mask(self.names, self.strict, self.low)
+        far = (self.to_unit(table.values) - 0.5).abs() > 0.5 + torch.where(
+            strict, _STRICT_REACH, _REACH
+        )
         if far.any():
-            low, high = self.bounds[:, far.nonzero()[0, 1]].tolist()
-            table.refuse(far, f"far outside the simulated range [{low:g}, {high:g}]")
+            column = far.nonzero()[0, 1]
+            low, high = self.bounds[:, column].tolist()
+            where = (
+                "beyond the curves' grid" if strict[column] else "far outside the simulated range"
+            )
+            table.refuse(far, f"{where} [{low:g}, {high:g}]")
         return table
 
     def settings(self, data: TableLike, argument: str = "x") -> Tensor:

@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from gpcalib.data.categories import Levels, levels_in, positions_of
 from gpcalib.data.names import check_distinct, listing, locate, lookalike
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "named",
     "own_columns",
     "read_columns",
+    "read_grid_values",
     "read_matrix",
     "read_per_cell",
     "read_table",
@@ -46,6 +48,7 @@ class Table(NamedTuple):
     values: Tensor
     names: tuple[str, ...]
     labels: pd.Index | None
+    levels: Levels = {}  # noqa: RUF012 (it is never changed)
 
     def label(self, row: int) -> str:
         return repr(row if self.labels is None else self.labels.tolist()[row])
@@ -70,15 +73,35 @@ class Table(NamedTuple):
         self.refuse(missing, "but it must be a finite number")
 
 
-def read_table(data: TableLike, argument: str, prefix: str) -> Table:
+def read_table(data: TableLike, argument: str, prefix: str, *, categories: bool = False) -> Table:
     """All the columns of `data`. Unnamed ones become `prefix0`, `prefix1`, ..."""
     frame, has_names = _as_frame(data, argument, ())
     names = [str(c) if has_names else f"{prefix}{i}" for i, c in enumerate(frame.columns)]
-    return _convert(data, frame, names, argument)
+    columns = frame.set_axis(names, axis=1).items() if categories else ()
+    levels = {name: own for name, column in columns if (own := levels_in(column, argument))}
+    return _convert(data, frame, names, argument, levels)
+
+
+def read_grid_values(data: Any, argument: str) -> Table:
+    """One row for each run, of an array of any shape. It may have very many columns."""
+    if not isinstance(data, pd.DataFrame):
+        if (array := _as_array(data, argument)).ndim < 2:
+            raise ValueError(
+                f"{argument} must be a table of runs x points, not shape {array.shape}"
+            )
+        frame = pd.DataFrame(array.reshape(len(array), -1))
+    else:
+        frame = data
+    return _convert(data, frame, [f"point {i}" for i in range(frame.shape[1])], argument)
 
 
 def read_columns(
-    data: TableLike, names: Sequence[str], argument: str, *, subset: bool = False
+    data: TableLike,
+    names: Sequence[str],
+    argument: str,
+    *,
+    subset: bool = False,
+    levels: Levels | None = None,
 ) -> Table:
     """The columns `names`, in that order. With `subset`, absent ones are left empty."""
     frame, has_names = _as_frame(data, argument, names)
@@ -89,7 +112,7 @@ def read_columns(
                 f"{argument} has {frame.shape[1]} column(s), but needs {len(names)}: "
                 f"{listing(names)}{advice}"
             )
-        return _convert(data, frame, names, argument)
+        return _convert(data, frame, names, argument, levels)
 
     columns = [str(column) for column in frame.columns]
     absent = [name for name in names if name not in columns]
@@ -102,7 +125,7 @@ def read_columns(
         )
     frame = frame.set_axis(columns, axis=1).loc[:, [column in names for column in columns]]
     check_distinct(list(frame.columns), argument)
-    return _convert(data, frame.reindex(columns=list(names)), names, argument)
+    return _convert(data, frame.reindex(columns=list(names)), names, argument, levels)
 
 
 def read_matrix(data: TableLike, names: Sequence[str], argument: str) -> Tensor:
@@ -261,10 +284,28 @@ def _as_array(data: Any, argument: str) -> np.ndarray:
         raise ValueError(f"{argument} has rows of different lengths") from error
 
 
-def _convert(data: TableLike, frame: pd.DataFrame, names: Sequence[str], argument: str) -> Table:
+def _convert(
+    data: TableLike,
+    frame: pd.DataFrame,
+    names: Sequence[str],
+    argument: str,
+    levels: Levels | None = None,
+) -> Table:
+    """A tensor holds a category's positions, and any other table its labels."""
     check_distinct(names, argument)
-    values = np.empty(frame.shape)
-    for position, (name, (_, column)) in enumerate(zip(names, frame.items(), strict=True)):
+    levels, values = levels or {}, np.empty(frame.shape)
+    is_plain = not levels and all(
+        isinstance(d, np.dtype) and d.kind in "fiub" for d in set(frame.dtypes)
+    )
+    if is_plain:  # which is far quicker for many columns
+        values[:] = frame.to_numpy()
+    for position, (name, (_, column)) in enumerate(
+        () if is_plain else zip(names, frame.items(), strict=True)
+    ):
+        if name in levels:
+            own = levels[name]
+            own = tuple(map(str, range(len(own)))) if isinstance(data, Tensor) else own
+            column = positions_of(column.rename(name), own, argument)
         if column.dtype.kind in "mMc":
             raise ValueError(f"{argument}: column {name!r} holds {column.dtype}, not real numbers")
         if column.dtype.kind not in "fiub":
@@ -279,6 +320,6 @@ def _convert(data: TableLike, frame: pd.DataFrame, names: Sequence[str], argumen
         values[:, position] = column.to_numpy(dtype=float, na_value=np.nan)
     device = data.device if isinstance(data, Tensor) else "cpu"
     labels = frame.index if _has_labels(data) else None
-    table = Table(argument, torch.tensor(values, device=device), tuple(names), labels)
+    table = Table(argument, torch.from_numpy(values).to(device), tuple(names), labels, levels)
     table.refuse(table.values.isinf(), "but it must be finite")
     return table

@@ -157,7 +157,13 @@ def _shifts(posterior: Posterior, seed: int, progress: bool | None) -> tuple[Ten
 
     def calibrated(model: CalibrationModel) -> Posterior:
         bar.update()
-        return posterior_of(Program(model, posterior.tables, "bayes"), "chains", 400, seed, False)
+        return posterior_of(
+            Program(model, posterior.tables, "bayes", posterior.condensed),
+            "chains",
+            400,
+            seed,
+            False,
+        )
 
     with progress_bar("Checking", None, progress) as bar:
         # Compare like with like, or a change of method would be blamed on the prior.

@@ -4,6 +4,7 @@ from collections.abc import Callable, KeysView, Mapping, Sequence, Set
 from functools import cached_property
 from typing import Any, TypeAlias
 
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -22,7 +23,7 @@ _UNCHANGED = 1e-4  # of a response's spread, which rounding does not reach
 _AUTOGRAD_ERROR = 0.01  # relative, beyond the error of the differences that check it
 
 Source: TypeAlias = Callable[..., Any] | torch.nn.Module
-Ranges = Mapping[str, tuple[float, float]]
+Ranges = Mapping[str, tuple[float, float] | Sequence[str] | pd.Categorical]
 
 
 @torch.inference_mode(False)
@@ -47,7 +48,8 @@ def as_emulator(
         source: a function `f(x, theta)` from `... x d` and `... x r` to `... x m`, which gets
             float64 tensors, perhaps from several threads. Or a torch module, or a fitted BoTorch
             or GPyTorch model, over the columns `[x, θ]`. All work in the user's units.
-        inputs: each input's `(low, high)`, in the order of the columns.
+        inputs: each input's `(low, high)`, in the order of the columns. For a category, the list
+            of its labels; `source` then gets a level's position in that list.
         parameters: the same for the calibration parameters.
         responses: the names of the outputs, in order.
         vectorised: if false, `f(x, theta)` takes one run as two 1-D NumPy arrays, and returns m

@@ -1,6 +1,7 @@
 """Stationary correlation functions R, as plain tensor functions."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -68,15 +69,32 @@ def check_family(kernel: object) -> str:
     return kernel
 
 
-def correlation(family: str, left: Tensor, right: Tensor, lengthscale: Tensor) -> Tensor:
+def correlation(
+    family: str, left: Tensor, right: Tensor, lengthscale: Tensor, levels: Sequence[int] = ()
+) -> Tensor:
     """R between `... x n x d` and `... x n' x d`, for length scales `... x d`.
 
     With s² = Σₖ (aₖ − bₖ)²/ℓₖ², `"rbf"` is exp(−s²/2), which is Eqs. 3 and 6 with ω = 1/(2ℓ²),
-    and `"matern52"` is (1 + √5 s + 5s²/3) exp(−√5 s).
+    and `"matern52"` is (1 + √5 s + 5s²/3) exp(−√5 s). A column with a count of `levels` is a
+    category: the unit interval is cut into so many, and any two of them are 1 apart.
     """
+    if any(levels):
+        left, right = _one_hot(left, levels), _one_hot(right, levels)
+        widths = torch.tensor(levels, device=left.device).clamp_min(1)
+        lengthscale = lengthscale.expand(*lengthscale.shape[:-1], len(levels)).repeat_interleave(
+            widths, -1
+        )
     if left.shape[-1] == 0:
         return left.new_ones(left.shape[-2], right.shape[-2])
     return FAMILIES[family](_squared_distances(left, right, lengthscale))
+
+
+def _one_hot(points: Tensor, levels: Sequence[int]) -> Tensor:
+    def widened(column: Tensor, count: int) -> Tensor:
+        level = (column * count).floor().clamp(0, count - 1)
+        return (level == torch.arange(count).to(level)).to(level) * 0.5**0.5 if count else column
+
+    return torch.cat(list(map(widened, points.split(1, -1), levels)), -1)
 
 
 def correlation_slopes(

@@ -33,13 +33,14 @@ class SpatialKernel(Kernel):
     """The correlation R of Eqs. 3 and 6: `"rbf"` or `"matern52"`.
 
     Takes GPyTorch's usual keywords, such as `ard_num_dims`, `active_dims` and `lengthscale_prior`.
+    `levels` gives each column's count of levels if it is a category on the unit interval, or 0.
     """
 
     has_lengthscale = True
 
-    def __init__(self, family: str = "rbf", **options: Any) -> None:
+    def __init__(self, family: str = "rbf", *, levels: Sequence[int] = (), **options: Any) -> None:
         super().__init__(**options)
-        self.family = check_family(family)
+        self.family, self.levels = check_family(family), tuple(levels)
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **_: Any) -> Tensor:
         lengthscale = self.lengthscale.to(x1)
@@ -49,7 +50,7 @@ class SpatialKernel(Kernel):
 
     def between(self, x1: Tensor, x2: Tensor, lengthscale: Tensor) -> Tensor:
         """R at a batch of length scales `... x d`, without GPyTorch's lazy wrapping."""
-        return correlation(self.family, x1, x2, lengthscale)
+        return correlation(self.family, x1, x2, lengthscale, self.levels)
 
 
 def _is_plain(kernel: Kernel) -> bool:

@@ -173,6 +173,11 @@ class CalibrationModel(Tabular):
         smooth = self.delta or any(term.provides("covariance") for term in self.terms)
         return self.emulator.exact and not smooth
 
+    @property
+    def has_stated_correlation(self) -> bool:
+        """Whether a term says how the instruments' errors are correlated."""
+        return any(not term.part_of_reality and term.provides("covariance") for term in self.terms)
+
     @cached_property
     def positive(self) -> Tensor:
         """Which responses are known to be positive: those on a log scale, or that span decades."""

@@ -34,8 +34,9 @@ def check_finishes(likelihood: Likelihood, longest: int, task: str) -> None:
         groups = f", in each of {blocks} groups" * (blocks > 1)
         raise ValueError(
             f"{side} distinct measurements depend on one another{groups}, and the limit for {task} "
-            f"is {int(longest / blocks ** (1 / 3))}; average neighbouring readings, use fewer "
-            "responses, or part the responses with Discrepancy(correlation=0)"
+            f"is {int(longest / blocks ** (1 / 3))}; use fewer responses, or part them with "
+            "Discrepancy(correlation=0). A long log is condensed by itself, unless its errors' "
+            "correlation is stated or its curves are too intricate"
         )
 
 

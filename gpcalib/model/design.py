@@ -34,7 +34,7 @@ class Design(NamedTuple):
     setting: Tensor
     repeats: Tensor
     known: Tensor  # the standardised variance of the mean, or 0 where the model's noise applies
-    shared: Tensor | None = None  # N x N: the known covariances between different entries
+    shared: Tensor | None = None  # N x N: the correlations between different entries' noise
 
     @classmethod
     def crossing(cls, x: Tensor, responses: Sequence[int], count: Tensor | None = None) -> "Design":
@@ -57,7 +57,11 @@ class Design(NamedTuple):
     def with_covariance(self, covariance: Tensor) -> "Design":
         """Of the standardised entries. Where its diagonal is 0, they stay as they are."""
         own = covariance.diagonal()
-        return self._replace(known=own.where(own > 0, self.known), shared=covariance - own.diag())
+        return self._replace(known=own.where(own > 0, self.known), shared=_correlations(covariance))
+
+    def as_estimates(self, covariance: Tensor) -> "Design":
+        """Each entry combines many readings, with this covariance if those have a variance of 1."""
+        return self._replace(repeats=1 / covariance.diagonal(), shared=_correlations(covariance))
 
     def links(self, local: Tensor, responses: int) -> Tensor | bool:
         """Which pairs of responses share some noise. `local` numbers each entry's response."""
@@ -78,7 +82,12 @@ class Design(NamedTuple):
     @property
     def repeat_dof(self) -> Tensor:
         """The degrees of freedom of each entry's sum of squares about its mean."""
-        return (self.repeats - 1) * (self.known == 0)
+        return (self.repeats - 1).clamp_min(0) * (self.known == 0)
+
+
+def _correlations(covariance: Tensor) -> Tensor:
+    sd = covariance.diagonal().sqrt()
+    return (covariance / sd[:, None] / sd).nan_to_num().fill_diagonal_(0)
 
 
 class Layout(NamedTuple):

@@ -128,7 +128,13 @@ class Likelihood:
     def _with_noise(self, smooth: Tensor, variance: Tensor, layout: Layout) -> Tensor:
         noise = layout.variances(variance)
         if self.design.shared is not None:
-            smooth = smooth + self.design.shared[layout.entries[..., None], layout.entries[:, None]]
+            shared, sd = (
+                self.design.shared[layout.entries[..., None], layout.entries[:, None]],
+                noise.sqrt(),
+            )
+            if self.design.known.all():  # which spares the batch
+                sd = layout.arrange(self.design.known.sqrt())
+            smooth = smooth + shared * sd.unsqueeze(-1) * sd.unsqueeze(-2)
         # Only a matrix with the whole batch can take the noise in place.
         whole = torch.broadcast_tensors(smooth, noise.unsqueeze(-1))[0]
         covariance = layout.masked_matrix(smooth if whole.shape == smooth.shape else whole.clone())

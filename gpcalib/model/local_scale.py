@@ -16,8 +16,10 @@ from gpcalib.model.term import Grid
 from gpcalib.numerics.batching import chunk_size, in_chunks
 from gpcalib.numerics.random import sobol
 
-__all__ = ["LocalScale", "Sizes"]
+__all__ = ["MANY_RESPONSES", "LocalScale", "Sizes"]
 
+MANY_RESPONSES = 24
+_NEIGHBOUR = 0.1  # the sine between two responses' changes
 _STEP = 1e-3  # of the prior's range
 _SETTINGS = 16  # for one input, and twice as many for more
 _FEWEST_DRAWS, _DRAWS_PER_COEFFICIENT = 32, 4
@@ -122,6 +124,17 @@ class LocalScale:
     def correlation(self) -> Tensor:
         """`m x m`: how alike the responses' changes are, along x and θ."""
         return self._survey.correlation
+
+    @cached_property
+    def along_curve(self) -> Tensor | None:
+        """`m x m`, if the responses are many points of a few curves: how far apart, from 0 to 1.
+
+        Such responses each have a neighbour that changes in nearly the same way.
+        """
+        sines = (1 - self.correlation.square()).clamp_min(0).sqrt()
+        if len(sines) <= MANY_RESPONSES or sines.kthvalue(2).values.median() > _NEIGHBOUR:
+            return None
+        return sines / sines.max().clamp_min(1e-6)
 
     def _terms(self, theta: Tensor) -> Tensor:
         place = (self._warped(theta) - self.centre)[..., self.free] / self.range[self.free]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gpcalib.data.columns import NOT_POSITIVE, name_mask
+from gpcalib.data.long_tables import spread_out
 from gpcalib.data.tables import (
     PerName,
     Table,
@@ -67,6 +68,7 @@ def read_measurements(
 ) -> Tables:
     """Empty rows are left out."""
     emulator = model.emulator
+    y, noise_sd = spread_out(x if y is None else y, emulator.responses, noise_sd)
     table = read_columns(y, emulator.responses, "y", subset=True)
     settings = emulator.input_space.read(x, "x", rows=len(table.values))
     align(settings, table)

@@ -46,6 +46,28 @@ class Noise(Term):
                 "noise_proportion": _where(varies, logits),
             }
 
+    @property
+    def is_fixed(self) -> Tensor:
+        """Which responses' sds are stated as numbers."""
+        return ~self.unstated & (self.sd.reference_draws == self.sd.typical).all(0)
+
+    def learned(self, values: Values, response: int, constant: float, proportion: float) -> Values:
+        """The same draws, but that one response's noise has these two parts, in its own units."""
+        values = values | {name: values[name].clone() for name in ("noise_sd", *self.parts)}
+        sizes = self.local.sizes_at(
+            values["theta"], self.unstated.new_tensor([response], dtype=torch.long)
+        )
+        spread, _, level = (size[..., 0, 0] * self.local.emulator.scale[response] for size in sizes)
+        sd = (constant**2 + (proportion * level).square()).sqrt()
+        if self.unstated[response]:
+            values["noise_level"][..., response] = sd / spread
+            values["noise_proportion"][..., response] = (
+                2 * (proportion * level / constant).clamp_min(1e-9).log()
+            )
+        elif not self.is_fixed[response]:
+            values["noise_sd"][..., response] = sd
+        return values
+
     def sites(self, emulator: Emulator) -> dict[str, Site]:
         priors = {"noise_sd": self.sd} | self.parts
         return {name: Site(prior, "response", "noise") for name, prior in priors.items()}

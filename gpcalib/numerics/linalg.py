@@ -13,6 +13,8 @@ __all__ = [
     "eye_like",
     "half_log_det",
     "inverse_root",
+    "pivots",
+    "principal_components",
     "psd_root",
     "under_torch_func",
     "whiten",
@@ -72,6 +74,34 @@ def psd_root(matrix: Tensor) -> Tensor:
     """The symmetric square root of a matrix that may be singular."""
     values, vectors = torch.linalg.eigh(matrix)
     return (vectors * values.clamp_min(0).sqrt().unsqueeze(-2)) @ vectors.mT
+
+
+def pivots(covariance: Tensor, variance: float, most: int) -> Tensor:
+    """Entries taken greedily, until given those none has more than `variance`; at least one."""
+    left, chosen = covariance.diagonal().clone(), list[int]()
+    factor = covariance.new_zeros(min(most, len(left)), len(left))
+    least = max(variance, 1e-13 * float(left.max()))
+    for count, column in enumerate(factor):
+        if left[pivot := int(left.argmax())] <= least and chosen:
+            break
+        column += (covariance[pivot] - factor[:count, pivot] @ factor[:count]) / left[pivot].sqrt()
+        left, chosen = (left - column.square()).nan_to_num(), [*chosen, pivot]
+    return torch.tensor(chosen, device=left.device)
+
+
+def principal_components(rows: Tensor, most: int) -> tuple[Tensor, Tensor]:
+    """Scores `count x k` and orthonormal directions `k x length`, largest first; at least one.
+
+    They come from the smaller Gram matrix, so those under 1e-7 of the first are left out.
+    """
+    is_wide = len(rows) < rows.shape[-1]
+    values, vectors = torch.linalg.eigh(rows @ rows.mT if is_wide else rows.mT @ rows)
+    count = max(1, min(most, int((values > 1e-14 * values[-1]).sum())))
+    vectors = vectors[:, -count:].flip(-1)
+    directions = (
+        torch.nn.functional.normalize(vectors.mT @ rows, eps=1e-300) if is_wide else vectors.mT
+    )
+    return rows @ directions.mT, directions
 
 
 def covariance_of(points: Tensor) -> Tensor:

@@ -116,7 +116,8 @@ class DesignAcquisition(AcquisitionFunction):
 
     The covariance is the screen's: (C⁻¹ + JᵀK⁻¹J)⁻¹ averaged over fixed draws of θ and φ. It is
     exact for a linear simulator with fixed hyperparameters, differentiable, and the same at every
-    call. `X_pending` holds settings that will be measured as well.
+    call. `X_pending` holds settings that will be measured as well. A category's column is rounded
+    to a level's position, and has no gradient.
 
     Args:
         model, criterion, parameters: as in `select_responses`.

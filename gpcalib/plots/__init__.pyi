@@ -6,4 +6,6 @@ from .plans import heatmap as heatmap
 from .plans import ranking as ranking
 from .responses import bands as bands
 from .responses import held_out as held_out
+from .responses import indices_along as indices_along
+from .responses import label_levels as label_levels
 from .responses import main_effects as main_effects

@@ -10,11 +10,15 @@ from torch.distributions import Distribution, Transform
 
 from gpcalib.calibration.posterior import Estimates, Posterior
 from gpcalib.data.columns import Outputs, Space
+from gpcalib.emulation.curves.emulator import CurveEmulator, Curves
+from gpcalib.emulation.curves.expansion import Expansion, Reliability
 from gpcalib.emulation.gp.estimation import Group, Recipe, Training, condition
-from gpcalib.emulation.gp.fitted import FittedEmulator, Labels
+from gpcalib.emulation.gp.fitted import FittedEmulator
+from gpcalib.emulation.log_scales import Labels
 from gpcalib.emulation.wrappers import WrappedEmulator
 from gpcalib.model.calibration_model import CalibrationModel
 from gpcalib.model.discrepancy.beliefs import Discrepancy
+from gpcalib.model.logs.condensing import Condensed, LearnedNoise
 from gpcalib.model.measurements import Tables
 from gpcalib.model.probe import Probe
 from gpcalib.model.sensors import CorrelatedNoise, Gain, Offset
@@ -31,6 +35,7 @@ __all__ = ["KINDS", "Supplied", "describe", "rebuild"]
 
 KINDS: dict[str, Any] = {
     "fitted emulator": FittedEmulator,
+    "curve emulator": CurveEmulator,
     "wrapped emulator": WrappedEmulator,
     "model": CalibrationModel,
     "discrepancy": Discrepancy,
@@ -87,15 +92,13 @@ def describe(item: Any) -> tuple[str, Fields]:
     if isinstance(item, FittedEmulator):
         recipe = item.recipe._replace(kernel=_text_or_code(item.recipe.kernel, "kernel"))
         fits = [[f.responses, f.process.raw, f.sigma, f.shrinkage] for f in item.fits]
-        outputs = item.fitted_outputs
-        labels = {
-            "input_space": item.input_space,
-            "parameter_space": item.parameter_space,
-            "responses": item.responses,
-            "standardisation": (outputs.centre, outputs.scale, outputs.log),
-        }
-        runs = item.runs._asdict()
+        labels, runs = _labels(item.labels), item.runs._asdict()
         return kind, {"labels": labels, "runs": runs, "recipe": recipe._asdict(), "fits": fits}
+    if isinstance(item, CurveEmulator):
+        parts = {
+            name: getattr(item, name) for name in ("curves", "scores", "expansion", "stated_log")
+        }
+        return kind, parts | {"labels": _labels(item.labels)}
     if isinstance(item, WrappedEmulator):
         return kind, {"source": _Code("source")} | _wrapping(item)
     if isinstance(item, CalibrationModel):
@@ -116,7 +119,7 @@ def describe(item: Any) -> tuple[str, Fields]:
         }
     if isinstance(item, Posterior):
         estimates = {name: getattr(item, name) for name in Estimates._fields}
-        stored = "model", "tables", "method", "draws", "record", "offset"
+        stored = "model", "tables", "method", "draws", "record", "offset", "condensed"
         return kind, {name: getattr(item, name) for name in stored} | {"estimates": estimates}
     fields = {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
     if isinstance(item, Discrepancy):
@@ -131,6 +134,21 @@ def describe(item: Any) -> tuple[str, Fields]:
             for rival in item.rivals
         ]
     return kind, fields
+
+
+def _labels(labels: Labels) -> Fields:
+    input_space, parameter_space, outputs = labels
+    return {
+        "input_space": input_space,
+        "parameter_space": parameter_space,
+        "responses": outputs.names,
+        "standardisation": (outputs.centre, outputs.scale, outputs.log),
+    }
+
+
+def _read_labels(stored: Fields) -> Labels:
+    outputs = Outputs(stored["responses"], *stored["standardisation"])
+    return Labels(stored["input_space"], stored["parameter_space"], outputs)
 
 
 def _wrapping(emulator: WrappedEmulator) -> Fields:
@@ -155,10 +173,11 @@ def rebuild(kind: str, fields: Fields, supplied: Supplied) -> Any:
             Group(own, condition(runs, recipe, own, raw), *rest)
             for own, raw, *rest in fields["fits"]
         ]
-        stored = fields["labels"]
-        outputs = Outputs(stored["responses"], *stored["standardisation"])
-        labels = Labels(stored["input_space"], stored["parameter_space"], outputs)
-        return FittedEmulator(labels, runs, recipe, fits)
+        return FittedEmulator(_read_labels(fields["labels"]), runs, recipe, fits)
+    if kind == "curve emulator":
+        basis, errors, leftover, reliability = fields["expansion"]
+        fields["expansion"] = Expansion(basis, errors, leftover, Reliability(*reliability))
+        fields |= {"labels": _read_labels(fields["labels"]), "curves": Curves(*fields["curves"])}
     if kind == "wrapped emulator":
         return _rewrap(fields)
     if kind == "table":
@@ -179,6 +198,10 @@ def rebuild(kind: str, fields: Fields, supplied: Supplied) -> Any:
     if kind == "posterior":
         fields["estimates"] = Estimates(**fields["estimates"])
         fields["tables"] = Tables(*fields["tables"])
+        if condensed := fields.get("condensed"):
+            fields["condensed"] = Condensed(
+                Tables(*condensed[0]), list(map(LearnedNoise._make, condensed[1]))
+            )
     return KINDS[kind](**fields)
 
 

@@ -38,6 +38,7 @@ class Recipe(NamedTuple):
     stochastic: bool
     plain: bool
     log: tuple[str, ...] = ()  # as stated
+    levels: tuple[int, ...] = ()  # the inputs' `level_counts`
 
     def family(self, runs: Training) -> Family:
         inputs, parameters = runs.x.shape[-1], runs.theta.shape[-1]
@@ -46,11 +47,13 @@ class Recipe(NamedTuple):
                 self.kernel.spatial if isinstance(self.kernel, SeparableKernel) else self.kernel
             )
             return UserFamily(spatial, inputs + parameters, runs.y.device)
-        return ProductFamily(self.kernel, inputs, parameters)
+        return ProductFamily(self.kernel, inputs, parameters, self.levels)
 
     def arrange(self, runs: Training, responses: list[int], *, cross: bool = True) -> Runs:
         cross = cross and isinstance(self.kernel, str)
-        return arrange(runs.x, runs.theta, runs.y[:, responses], self.mean, cross=cross)
+        return arrange(
+            runs.x, runs.theta, runs.y[:, responses], self.mean, self.levels, cross=cross
+        )
 
 
 class Group(NamedTuple):

@@ -28,26 +28,32 @@ class ProductFamily:
 
     lower, upper = math.log(0.01), math.log(1000)
 
-    def __init__(self, name: str, inputs: int, parameters: int) -> None:
+    def __init__(
+        self, name: str, inputs: int, parameters: int, levels: tuple[int, ...] = ()
+    ) -> None:
         self.kernel, self.sizes = SpatialKernel(name), [inputs, parameters]
+        self.of_x = SpatialKernel(name, levels=levels)
         self.typical = math.log(_TYPICAL_LENGTHSCALE * math.sqrt(inputs + parameters))
 
     def parts(self, raw: Tensor, left: Points, right: Points) -> tuple[Tensor, Tensor]:
         for_x, for_theta = raw.exp().split(self.sizes, -1)
-        between = self.kernel.between
-        return between(left[0], right[0], for_x), between(left[1], right[1], for_theta)
+        return self.of_x.between(left[0], right[0], for_x), self.kernel.between(
+            left[1], right[1], for_theta
+        )
 
     def among(self, raw: Tensor, points: Points) -> Tensor:
         if points[1].shape[-2] == 1:
-            return self.kernel.between(points[0], points[0], raw[..., : self.sizes[0]].exp())
+            return self.of_x.between(points[0], points[0], raw[..., : self.sizes[0]].exp())
         return torch.mul(*self.parts(raw, points, points))
 
     def module(self, raw: Tensor) -> Kernel:
         """R over `[x, θ]` as a GPyTorch kernel with these hyperparameters."""
         columns = torch.arange(len(raw)).split(self.sizes)
         parts = [
-            SpatialKernel(self.kernel.family, ard_num_dims=len(own), active_dims=own.tolist())
-            for own in columns
+            SpatialKernel(
+                like.family, levels=like.levels, ard_num_dims=len(own), active_dims=own.tolist()
+            )
+            for like, own in zip((self.of_x, self.kernel), columns, strict=True)
             if len(own)
         ]
         for part in parts:

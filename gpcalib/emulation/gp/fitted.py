@@ -9,26 +9,18 @@ from gpytorch.likelihoods import MultitaskGaussianLikelihood
 from gpytorch.models import GP
 from torch import Tensor
 
-from gpcalib.data.columns import Outputs, Space
 from gpcalib.data.names import listing
 from gpcalib.emulation.base import Emulator, Moments, Moves
 from gpcalib.emulation.gaussian_model import GaussianModel
 from gpcalib.emulation.gp.estimation import Group, Recipe, Training, condition, estimate
 from gpcalib.emulation.gp.process import Process
 from gpcalib.emulation.gp.runs import distinct_rows
+from gpcalib.emulation.log_scales import Labels, LogScaleEmulator
 from gpcalib.emulation.validation import CrossValidation
 from gpcalib.kernels.separable import SeparableKernel
 from gpcalib.numerics.copying import snapshot
 
-__all__ = ["FittedEmulator", "Labels"]
-
-
-class Labels(NamedTuple):
-    """The names of the runs' columns, and the scales on which they are fitted."""
-
-    input_space: Space
-    parameter_space: Space
-    outputs: Outputs
+__all__ = ["FittedEmulator"]
 
 
 class _Needed(NamedTuple):
@@ -64,7 +56,7 @@ class GroupKernel(torch.nn.Module):
         self.requires_grad_(False)
 
 
-class FittedEmulator(Emulator, GP):
+class FittedEmulator(LogScaleEmulator, GP):
     """Independent groups of responses, each a Σ⊗R Gaussian process (Eq. 2) given the runs.
 
     Attributes:
@@ -77,24 +69,10 @@ class FittedEmulator(Emulator, GP):
     def __init__(
         self, labels: Labels, runs: Training, recipe: Recipe, fits: Sequence[Group]
     ) -> None:
-        self.fitted_outputs = outputs = labels.outputs
-        if outputs.log:
-            linear = Outputs.spanning(outputs.names, outputs.from_unit(runs.y))
-            linear = linear.from_zero(outputs.log)
-            # The others keep exactly the scale on which they were fitted.
-            centre = linear.centre.where(outputs.is_log, outputs.centre)
-            outputs = Outputs(
-                outputs.names, centre, linear.scale.where(outputs.is_log, outputs.scale)
-            )
-        super().__init__(labels.input_space, labels.parameter_space, outputs, [])
-        self.log_responses, self.stated_log = labels.outputs.log, recipe.log
+        super().__init__(labels, runs.y, recipe.log, [])
         self.runs, self.recipe = runs, recipe
         self._adopt(list(fits))
         self.register_load_state_dict_post_hook(FittedEmulator._finish_loading)
-
-    @property
-    def labels(self) -> Labels:
-        return Labels(self.input_space, self.parameter_space, self.fitted_outputs)
 
     def _adopt(self, fits: list[Group]) -> None:
         """`fits` holds the factorisations that the kernels imply, and is never changed in place."""
@@ -113,29 +91,21 @@ class FittedEmulator(Emulator, GP):
         place = {j: (position, group) for position, (j, group) in enumerate(stacked)}
         return _Needed(fits, columns, *([place[j][i] for j in responses] for i in range(2)))
 
-    def mean(self, x: Tensor, theta: Tensor, responses: Sequence[int]) -> Tensor:
-        fitted = self._needed(responses).gather(Process.mean, x, theta)
-        return self._linear(fitted, responses)[0]
+    def _fitted_mean(self, x: Tensor, theta: Tensor, responses: Sequence[int]) -> Tensor:
+        return self._needed(responses).gather(Process.mean, x, theta)
+
+    def _fitted_slopes(
+        self, x: Tensor, theta: Tensor, responses: Sequence[int], moves: Moves
+    ) -> Tensor:
+        return self._needed(responses).gather(Process.slopes, x, theta)[..., moves.parameters, :, :]
 
     def slopes(
         self, x: Tensor, theta: Tensor, responses: Sequence[int], mean: Tensor, moves: Moves
     ) -> Tensor:
         """Of the fitted mean, though `mean` may be from sampled hyperparameters."""
-        if not isinstance(self.recipe.kernel, str):
-            return super().slopes(x, theta, responses, self.mean(x, theta, responses), moves)
-        slopes = self._needed(responses).gather(Process.slopes, x, theta)
-        slopes = slopes[..., moves.parameters, :, :]
-        if not self.log_responses:
-            return slopes
-        own, linear = self.fitted_outputs.select(responses), self.outputs.select(responses)
-        return slopes * (own.stretch(linear.from_unit(mean.mT)) / linear.scale).mT.unsqueeze(-3)
-
-    def _linear(self, fitted: Tensor, responses: Sequence[int]) -> tuple[Tensor, Tensor | None]:
-        """A mean `... x k x n` off any log scales, and what that multiplies small errors by."""
-        if not self.log_responses or not (own := self.fitted_outputs.select(responses)).log:
-            return fitted, None
-        values, linear = own.from_unit(fitted.mT), self.outputs.select(responses)
-        return linear.to_unit(values).mT, (own.stretch(values) / linear.scale).mT
+        if isinstance(self.recipe.kernel, str):
+            return super().slopes(x, theta, responses, mean, moves)
+        return Emulator.slopes(self, x, theta, responses, self.mean(x, theta, responses), moves)
 
     def moments(
         self, x: Tensor, theta: Tensor, responses: Sequence[int], *, nugget: bool = True
@@ -199,8 +169,7 @@ class FittedEmulator(Emulator, GP):
         variance = torch.zeros_like(self.scale)
         for fit in self.fits:
             variance[fit.responses] = fit.process.nugget * fit.sigma.diagonal()
-        typical = self.fitted_outputs.from_unit(torch.zeros_like(variance))
-        return variance * self.fitted_outputs.stretch(typical).square()
+        return self._in_units(variance)
 
     def summary(self) -> pd.DataFrame:
         """Each response's group, nugget sd and scale, and length scales as shares of each range."""
@@ -224,11 +193,7 @@ class FittedEmulator(Emulator, GP):
             cells = row[row >= 0, None], row.new_tensor(fit.responses)
             errors[cells] = error[row >= 0]
             variance[cells] = unscaled[row >= 0, None] * fit.sigma.diagonal()
-        outputs = self.fitted_outputs
-        simulated, predicted = map(outputs.from_unit, (self.runs.y, self.runs.y - errors))
-        errors = torch.where(outputs.is_log, simulated - predicted, errors * outputs.scale)
-        sd = variance.sqrt() * outputs.stretch(predicted)
-        return CrossValidation(self.responses, simulated, errors, sd, self.scale)
+        return self._validation(self.runs.y, errors, variance)
 
     def subset_output(self, idcs: Sequence[int]) -> "FittedEmulator":
         kept = self._positions(idcs)
@@ -339,7 +304,6 @@ class FittedEmulator(Emulator, GP):
     def _move(self, device: torch.device) -> None:
         units = self._units().to(device)
         super()._move(device)
-        self.fitted_outputs = self.fitted_outputs.to(device)
         self.runs = Training(*(part.to(device) for part in self.runs))
         self.kernels = snapshot(self.kernels).to(device)
         self._factor_again(units)

@@ -6,7 +6,7 @@ from torch import Tensor
 from gpcalib.emulation.gp.factors import CrossedFactor, DenseFactor
 from gpcalib.emulation.gp.families import Family, ProductFamily
 from gpcalib.emulation.gp.runs import Runs
-from gpcalib.kernels.correlation import correlation, correlation_slopes
+from gpcalib.kernels.correlation import correlation_slopes
 from gpcalib.numerics.batching import chunk_size
 from gpcalib.numerics.linalg import cholesky, eye_like, half_log_det, inverse_root
 
@@ -76,7 +76,7 @@ class Process:
         assert isinstance(self.family, ProductFamily)
         name, runs = self.family.kernel.family, self.runs
         for_x, for_theta = self.raw[:-1].exp().split(self.family.sizes)
-        by_x = correlation(name, x, runs.x, for_x)
+        by_x = self.family.of_x.between(x, runs.x, for_x)
         folded = self.factor.fold(by_x, self.weights[:, : self.size][:, columns])
         slopes = correlation_slopes(
             name, theta[..., 0, :], runs.theta, for_theta, folded.flatten(-2)

@@ -1,5 +1,6 @@
 """Simulator runs arranged for fitting, on their Kronecker grid where they are crossed."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from gpcalib.emulation.base import beside
 from gpcalib.kernels.means import regression_basis
 
-__all__ = ["MAX_RUNS", "Runs", "arrange", "distinct_rows", "merge_roundings"]
+__all__ = ["MAX_RUNS", "Runs", "arrange", "distinct_rows", "merge_roundings", "occurrence"]
 
 MAX_RUNS = 5000
 _MAX_CELLS = 500_000
@@ -45,7 +46,7 @@ class Runs(NamedTuple):
         if self.crossed:
             return torch.arange(len(self.row), device=self.row.device).view(len(self.theta), -1)
         distinct, run = distinct_rows(self.theta)
-        turn = _occurrence(run)
+        turn = occurrence(run)
         cells = run.new_full((len(distinct), int(turn.max()) + 1), -1)
         cells[run, turn] = torch.arange(len(run), device=run.device)
         return cells
@@ -55,7 +56,14 @@ def distinct_rows(values: Tensor) -> tuple[Tensor, Tensor]:
     """The distinct rows, and each row's position among them."""
     if values.shape[-1] == 0:
         return values[:1], values.new_zeros(len(values), dtype=torch.long)
-    return values.unique(dim=0, return_inverse=True)
+    if len(values) < 50 * values.shape[-1]:
+        return values.unique(dim=0, return_inverse=True)
+    # Torch compares whole rows one pair at a time, which takes 20 times as long for a long table.
+    key = values.new_zeros(len(values), dtype=torch.long)
+    for column in values.mT:
+        levels, level = column.unique(return_inverse=True)
+        keys, key = (key * len(levels) + level).unique(return_inverse=True)
+    return values.new_empty(len(keys), values.shape[-1]).index_copy(0, key, values), key
 
 
 def merge_roundings(values: Tensor) -> Tensor:
@@ -80,19 +88,29 @@ def merge_roundings(values: Tensor) -> Tensor:
     return merged
 
 
-def arrange(x: Tensor, theta: Tensor, y: Tensor, mean: str, *, cross: bool = True) -> Runs:
+def arrange(
+    x: Tensor,
+    theta: Tensor,
+    y: Tensor,
+    mean: str,
+    levels: Sequence[int] = (),
+    *,
+    cross: bool = True,
+) -> Runs:
     """The rows of `y` without NaN. Rows repeated exactly carry no news, and count once."""
     row = y.isfinite().all(-1).nonzero().squeeze(-1)
-    row = row[_occurrence(distinct_rows(torch.cat([x, theta, y], -1)[row])[1]) == 0]
+    row = row[occurrence(distinct_rows(torch.cat([x, theta, y], -1)[row])[1]) == 0]
     x, theta, y = x[row], theta[row], y[row]
     basis = regression_basis(mean, torch.cat([x, theta], -1))
+    if mean == "linear":  # a category has no order, and so no trend
+        basis[:, [1 + j for j, count in enumerate(levels) if count]] = 0
     terms = _independent_columns(basis)
     basis = basis[:, terms]
 
     settings, setting = distinct_rows(x)
     value = distinct_rows(theta)[1]
     # Each repeat of a stochastic run takes another line of the grid.
-    repeat = _occurrence(value * len(settings) + setting)
+    repeat = occurrence(value * len(settings) + setting)
     lines, line = (value * len(row) + repeat).unique(return_inverse=True)
     cells = len(lines) * len(settings)
     gaps = cells - len(row)
@@ -117,7 +135,7 @@ def arrange(x: Tensor, theta: Tensor, y: Tensor, mean: str, *, cross: bool = Tru
     return Runs(settings, grid_theta, grid_y, grid_row, True, mean, terms, grid_basis)
 
 
-def _occurrence(key: Tensor) -> Tensor:
+def occurrence(key: Tensor) -> Tensor:
     """How many earlier entries have the same key."""
     ordered, order = key.sort(stable=True)
     turn = torch.arange(len(key), device=key.device) - torch.searchsorted(ordered, ordered)

@@ -12,6 +12,7 @@ from gpcalib.emulation.gp.families import Family
 from gpcalib.emulation.gp.process import Process, loss_and_gradient
 from gpcalib.emulation.gp.runs import Runs
 from gpcalib.numerics.batching import chunk_size
+from gpcalib.numerics.linalg import pivots
 from gpcalib.numerics.optimise import minimise
 from gpcalib.numerics.parallel import run_tasks
 
@@ -22,6 +23,7 @@ MAX_STORED = 2**29
 NUGGET_FLOOR = 1e-10
 _NUGGET_STARTS = (1e-8, 1e-3, 1e-1)
 _PILOT_RUNS = 256
+_MANY_RESPONSES, _ALIKE = 24, 0.01  # the second is the variance that some others leave in one
 _NUGGET_CEILING = 100.0  # times the signal's variance: a response that is all noise
 _NUGGET_PENALTY = 0.1  # nats for each e-fold
 
@@ -72,8 +74,11 @@ class Search:
             found.append(self._best_of(pilot, starts[best].unsqueeze(0)))
         if sharing != "shared":
             tries = 4 if side <= 50 else 2 if side <= 150 else 1
-            best = table.argsort(0)[:tries].mT
-            found.append(self._best_of(pilot._replace(y=pilot.y.mT.unsqueeze(-1)), starts[best]))
+            some = _representatives(pilot.y) if sharing == "auto" else slice(None)
+            best = table.argsort(0)[:tries].mT[some]
+            found.append(
+                self._best_of(pilot._replace(y=pilot.y.mT[some].unsqueeze(-1)), starts[best])
+            )
         candidates, curvature = (torch.cat(part) for part in zip(*found, strict=True))
 
         if sharing == "auto":
@@ -144,6 +149,17 @@ class Search:
         tolerance = 1e-6 * min(len(runs.theta), 400) ** 2
         bounds = self.bounds(start)
         return minimise(objective, start, *bounds, tolerance=tolerance, curvature=curvature)
+
+
+def _representatives(y: Tensor) -> Tensor | slice:
+    """Among many responses, the few that are least alike. The others may share their results."""
+    if y.shape[-1] <= _MANY_RESPONSES:
+        return slice(None)
+    centred = y - y.mean(0)
+    covariance = centred.mT @ centred / len(y)
+    # Standardised variances tie, so the first would otherwise go by the columns' order.
+    sd = 1 + 1e-3 * covariance.square().mean(0)
+    return pivots(covariance * sd[:, None] * sd, _ALIKE, _MANY_RESPONSES)
 
 
 def _batch_size(runs: Runs) -> int:

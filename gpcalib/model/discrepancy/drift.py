@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from gpcalib.emulation.base import Emulator
+from gpcalib.kernels.correlation import FAMILIES
 from gpcalib.kernels.kronecker import Cells, factors, kronecker, outer, take
 from gpcalib.model.discrepancy.beliefs import Discrepancy
-from gpcalib.model.discrepancy.separable import SeparableDiscrepancy
+from gpcalib.model.discrepancy.separable import DEFAULT_LENGTHSCALE, SeparableDiscrepancy
 from gpcalib.model.local_scale import LocalScale
 from gpcalib.model.priors import Prior, Values, log_normal
 from gpcalib.model.term import Grid, Site
@@ -38,6 +39,7 @@ It is left out where every sd is stated, or a length scale, kernel or rival says
 """
 
 _BESIDE_RIVALS = {"amplitude": 0.0006, "own_share": 0.7}  # the medians that then differ
+_ALONG_CURVES = {"independence": 1e-4}
 _REPEATS = 1 - 1e-6  # the cosine between two responses' changes
 _NO_VARIANCE = 1e-200  # keeps the derivative of a root finite
 
@@ -50,6 +52,7 @@ def along_directions(
     rows: Cells,
     columns: Cells,
     constant: float = 0.0,
+    nearness: Tensor | None = None,
 ) -> Tensor:
     """The covariance of such a δ, as `... x blocks x side x side'`.
 
@@ -58,6 +61,7 @@ def along_directions(
         own: the sd of each response's own part, `... x k x n`.
         alike, spatial: the correlation between those parts `... x k x k`, and R `... x n x n`.
         constant: the share of the variance along the directions that is the same at every x.
+        nearness: `k x k`, which multiplies R in the rest of that variance.
     """
     between, within = factors(alike, spatial.unsqueeze(-3), rows, columns)
     split = between.shape[-3], -1
@@ -68,7 +72,12 @@ def along_directions(
     by_column = between * columns.read(own)[..., None, None, :]
     if not constant:
         return (torch.addcmul(together, by_row, by_column) * within).flatten(-3, -2)
-    moving = together * (constant + (1 - constant) * within)
+    drifting = (
+        within
+        if nearness is None
+        else within * factors(nearness, spatial.unsqueeze(-3), rows, columns)[0]
+    )
+    moving = together * (constant + (1 - constant) * drifting)
     return torch.addcmul(moving, by_row, by_column * within).flatten(-3, -2)
 
 
@@ -98,12 +107,20 @@ class DriftDiscrepancy(SeparableDiscrepancy):
         self.floored = self.proportional & ~self.on_log_scale
         has_shape = stated.lengthscale is not None or stated.kernel is not None or stated.rivals
         self.constant = CONSTANT_SHARE * bool(self.unstated.any() and not has_shape)
+        # Columns that make a curve are told apart by their likeness, as points are by an input.
+        apart = None if self.has_correlation else local.along_curve
+        self.nearness = (
+            None
+            if apart is None
+            else FAMILIES["matern52"]((apart / DEFAULT_LENGTHSCALE[0]).square())
+        )
         if self.has_correlation:
             self.spectrum = torch.linalg.eigvalsh(self.pattern)[[0, -1]]
 
         def prior(name: str, *uncertain: bool | Tensor) -> Prior:
             median, width = DEFAULTS[name]
             median = _BESIDE_RIVALS.get(name, median) if stated.rivals else median
+            median = _ALONG_CURVES.get(name, median) if self.nearness is not None else median
             belief = log_normal(median, width, local.centre.device)
             return Prior([belief if own else 1.0 for own in uncertain], local.centre.device)
 
@@ -112,7 +129,7 @@ class DriftDiscrepancy(SeparableDiscrepancy):
         repeats = (local.correlation.abs() > _REPEATS).byte().argmax(-1)
         self.original = every if self.has_correlation else repeats
         is_original = self.original == every
-        has_factor = self.unstated & is_original & (is_original.sum() > 1)
+        has_factor = self.unstated & is_original & (is_original.sum() > 1) & (self.nearness is None)
         own_sd = "discrepancy" if self.has_correlation else None
         several = emulator.num_outputs > 1
         self.own_sites = {
@@ -140,6 +157,10 @@ class DriftDiscrepancy(SeparableDiscrepancy):
 
     def links(self) -> Tensor | bool:
         return super().links() if self.has_correlation else True
+
+    def shared_part(self) -> Values:
+        factor, odds = (self.own_sites[name].prior.typical for name in ("factor", "independence"))
+        return {"discrepancy_factor": factor, "discrepancy_independence": 0 * odds}
 
     def _amplitudes(self, values: Values, responses: Tensor) -> tuple[Tensor, Tensor]:
         """The drift's `... x 1 x 1`, and the own parts' `... x k x 1`."""
@@ -176,8 +197,12 @@ class DriftDiscrepancy(SeparableDiscrepancy):
         # So a sensor that is listed twice brings no fresh evidence about δ.
         odds = values["discrepancy_independence"].unsqueeze(-1)
         alike = self.local.correlation[index[:, None], index] / (1 + odds)
+        nearness = None if self.nearness is None else self.nearness[index[:, None], index]
+        alike = alike if nearness is None else alike * nearness
         alike, spatial = alike.where(eye_like(alike) == 0, 1.0), self.spatial(values, grid)
-        covariance = along_directions(drifts, own, alike, spatial, rows, columns, self.constant)
+        covariance = along_directions(
+            drifts, own, alike, spatial, rows, columns, self.constant, nearness
+        )
         if not self.has_correlation:
             return covariance
         # The share of each response's δ that a stated correlation leaves free still drifts.

@@ -57,7 +57,9 @@ class SeparableDiscrepancy(Term):
         if isinstance(stated.kernel, Kernel):
             spatial, length = private_spatial(stated.kernel, len(inputs), device), 1.0
         else:
-            spatial = SpatialKernel(stated.kernel or self.default_kernel).to(emulator.scale)
+            spatial = SpatialKernel(
+                stated.kernel or self.default_kernel, levels=emulator.input_space.level_counts
+            ).to(emulator.scale)
             spatial.lengthscale = emulator.scale.new_ones(())  # the sites scale the points
         self.kernel = (
             SeparableKernel(spatial, len(responses)).to(emulator.scale).requires_grad_(False)
@@ -85,6 +87,10 @@ class SeparableDiscrepancy(Term):
 
     def links(self) -> Tensor | bool:
         return self.pattern.cpu() != 0
+
+    def shared_part(self) -> Values:
+        """Values of some sites that leave out whatever each response has for itself alone."""
+        return {}
 
     def sigma(self, values: Values, grid: Grid, sd: Tensor | None = None) -> Tensor:
         """Σ_δ among the grid's standardised responses, or the same with another `sd`.

@@ -2,7 +2,8 @@
 
 import warnings
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
 import pandas as pd
@@ -12,6 +13,8 @@ from botorch.exceptions import BotorchWarning
 from botorch.optim import optimize_acqf
 from torch import Tensor
 
+from gpcalib.data.categories import Levels
+from gpcalib.data.columns import frame_of
 from gpcalib.data.display import Tabular
 from gpcalib.data.names import Names, check_count
 from gpcalib.data.tables import PerName
@@ -27,16 +30,20 @@ from gpcalib.planning.knowledge import Knowledge, ModelOrPosterior, Subset
 
 __all__ = ["Plan", "plan_experiment"]
 
-_TRIED_STARTS, _RESTARTS, _ITERATIONS = 64, 4, 40
+_TRIED_STARTS, _RESTARTS, _ITERATIONS, _EXCHANGES = 64, 4, 40, 3
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Plan(Tabular):
-    """Responses to measure, the `settings` (`n x d`) at which to measure them, and the forecast."""
+    """Responses to measure, the `settings` (`n x d`) at which to measure them, and the forecast.
+
+    In `settings`, a category is its position among the `levels`.
+    """
 
     inputs: tuple[str, ...]
     settings: Tensor
     forecast: Forecast
+    levels: Levels = field(default_factory=dict)
 
     @property
     def responses(self) -> tuple[str, ...]:
@@ -44,7 +51,7 @@ class Plan(Tabular):
 
     def to_frame(self) -> pd.DataFrame:
         """The settings, ready to pass as `x`."""
-        return pd.DataFrame(self.settings.cpu().numpy(), columns=self.inputs, copy=True)
+        return frame_of(self.settings, self.inputs, self.levels)
 
     def _caption(self) -> str:
         return f"Measure {' + '.join(self.responses)} at"
@@ -113,7 +120,7 @@ def plan_experiment(
             (value,) = (acquisition := at(x)).evaluate([subset], stages, 0.4)
             finalists.append((value, x, acquisition.forecaster.forecast(subset)))
     _, x, forecast = min(finalists, key=lambda finalist: finalist[0])
-    return Plan(space.names, x[x[:, 0].argsort()], forecast)
+    return Plan(space.names, x[x[:, 0].argsort()], forecast, space.levels)
 
 
 class _OnUnitScale(AcquisitionFunction):
@@ -134,16 +141,38 @@ def _optimise(acquisition: DesignAcquisition, start: Tensor, seed: int) -> tuple
     scattered = scattered * (space.high > space.low)
     with torch.no_grad():
         best = acquisition(space.from_unit(scattered)).topk(_RESTARTS).indices
+    x, value = _climb(acquisition, torch.cat([space.to_unit(start)[None], scattered[best]]))
+    for _ in range(_EXCHANGES * bool(space.levels)):
+        if (exchanged := _exchange_levels(acquisition, x)).equal(x):
+            break
+        x, value = _climb(acquisition, space.to_unit(exchanged)[None])
+    return x, value
+
+
+def _climb(acquisition: DesignAcquisition, starts: Tensor) -> tuple[Tensor, float]:
+    """Along the gradient, which leaves the categories as they are."""
+    space = acquisition.space
     with LIBRARY_LOCK, torch.enable_grad(), warnings.catch_warnings():
         # A start that ends on a flat stretch only loses to the others.
         warnings.simplefilter("ignore", BotorchWarning)
         unit, value = optimize_acqf(
             _OnUnitScale(acquisition),
-            space.to_unit(space.bounds),
-            q=len(start),
-            num_restarts=_RESTARTS + 1,
-            batch_initial_conditions=torch.cat([space.to_unit(start)[None], scattered[best]]),
+            torch.stack([0 * space.low, (space.high > space.low).to(space.low)]),
+            q=starts.shape[1],
+            num_restarts=len(starts),
+            batch_initial_conditions=starts,
             options={"maxiter": _ITERATIONS},
             retry_on_optimization_warning=False,
         )
     return space.from_unit(unit.detach()), float(value)
+
+
+@torch.no_grad()
+def _exchange_levels(acquisition: DesignAcquisition, x: Tensor) -> Tensor:
+    """Give each setting in turn the best level of each category."""
+    for row, (column, count) in product(range(len(x)), enumerate(acquisition.space.level_counts)):
+        if count:
+            trials = x.repeat(count, 1, 1)
+            trials[:, row, column] = (x[row, column] + torch.arange(count).to(x)) % count
+            x = trials[acquisition(trials).argmax()]
+    return x

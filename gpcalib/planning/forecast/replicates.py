@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributions import Chi2
 
 from gpcalib.model import cost
 from gpcalib.model.conditional import Targets
@@ -13,7 +14,7 @@ from gpcalib.model.measurements import Measurements
 from gpcalib.model.priors import Values
 from gpcalib.numerics.batching import in_chunks, select
 from gpcalib.numerics.gaussian import Gaussian
-from gpcalib.numerics.random import Stream, substream
+from gpcalib.numerics.random import Stream, seeded, substream
 from gpcalib.planning.forecast.control import Control
 from gpcalib.planning.forecast.proposal import Proposal
 from gpcalib.planning.knowledge import Experiment
@@ -90,13 +91,12 @@ def simulate(
     count, old, n = len(truth["theta"]), experiment.past_entries, len(experiment.settings)
     scores = [Stream(substream(seed, 0), model.device).normal(count, old)]
     squares = [scores[0] * 0]
-    for j in design.response[old::n].tolist():
-        stream = Stream(substream(seed, 1, j), model.device)
-        normal = stream.normal(count, int(experiment.count.sum()))
-        scores.append(normal[:, :n].clone())
-        repeated = torch.repeat_interleave(experiment.count - 1)
-        squares.append(normal.new_zeros(count, n).index_add(-1, repeated, normal[:, n:].square()))
-
+    for j, dof in zip(
+        design.response[old::n].tolist(), design.repeat_dof[old:].split(n), strict=True
+    ):
+        scores.append(Stream(substream(seed, 1, j), model.device).normal(count, n))
+        with seeded(substream(seed, 3, j), model.device):
+            squares.append(Chi2(dof.clamp_min(1e-9)).sample((count,)) * (dof > 0))
     past, is_old = experiment.past, layout.masked(layout.entries < old)
     seen = torch.zeros_like(design.known)
     seen[:old] = 0 if past is None else past.means

@@ -1,0 +1,89 @@
+"""From the tables of some curves to their emulator."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from gpcalib.data.columns import NOT_POSITIVE, Outputs, Space
+from gpcalib.data.tables import Table
+from gpcalib.emulation.curves.emulator import CurveEmulator, Curves
+from gpcalib.emulation.curves.expansion import expand
+from gpcalib.emulation.curves.reading import CurveTables
+from gpcalib.emulation.failures import refuse_failures
+from gpcalib.emulation.gp.estimation import Recipe, Training
+from gpcalib.emulation.log_scales import Labels, spans_decades
+
+__all__ = ["fit_curves", "with_reached_points"]
+
+_LEAST_RUNS = 4  # that must reach a point
+
+
+def with_reached_points(tables: CurveTables) -> CurveTables:
+    """Without the ends of the grid that hardly any run reaches."""
+    grid, reached = (
+        tables.grid.values,
+        tables.y.isfinite().sum(0) >= min(_LEAST_RUNS, len(tables.y)),
+    )
+    inside = grid[reached.all(0)]
+    kept = (
+        ((grid >= inside.amin(0)) & (grid <= inside.amax(0))).all(-1)
+        if len(inside) > 1
+        else reached.any(0)
+    )
+    for response, point in (~reached & kept).nonzero()[:1].tolist():
+        raise ValueError(
+            f"y has fewer than {_LEAST_RUNS} runs of {_name(tables, response, point)!r}; "
+            "leave that point out of the grid"
+        )
+    if kept.all():
+        return tables
+    return tables._replace(y=tables.y[..., kept], grid=tables.grid._replace(values=grid[kept]))
+
+
+def fit_curves(
+    tables: CurveTables,
+    spaces: tuple[Space, Space, Space],
+    recipe: Recipe,
+    *,
+    choose_logs: bool,
+    check_runs: bool,
+    on_done: Callable[[], object],
+) -> CurveEmulator:
+    """`spaces` are those of the other inputs, the parameters and the grid."""
+    (others, parameters, along), names, y = spaces, tables.responses, tables.y
+    x, theta = others.to_unit(tables.x.values), parameters.to_unit(tables.theta.values)
+    if check_runs:
+        refuse_failures(x, theta, _at(tables, _suspects(y)))
+    log = [name for name in names if name in recipe.log]
+    for response in map(names.index, log):
+        lowest = int(y[:, response].nan_to_num(1).amin(0).argmin())
+        table = _at(tables, [(response, lowest)])
+        table.refuse(table.values <= 0, NOT_POSITIVE)
+    if choose_logs:
+        log = [name for j, name in enumerate(names) if spans_decades(y[:, j].flatten())]
+    outputs = Outputs.spanning(names, y.mT.flatten(0, 1), log)
+    runs = Training(x, theta, outputs.to_unit(y.mT).mT.contiguous())
+    scores, expansion = expand(runs, (others, parameters), recipe, names[0], on_done)
+    space = others.joined(replace(along, strict=along.names), tables.inputs)
+    curves = Curves(along.to_unit(tables.grid.values), runs.y)
+    return CurveEmulator(Labels(space, parameters, outputs), curves, scores, expansion, recipe.log)
+
+
+def _suspects(y: Tensor) -> list[tuple[int, int]]:
+    """Each response's point with the furthest value, and its last, where failures are marked."""
+    middle = y.nanmedian(0).values
+    furthest = (y - middle).abs_().nan_to_num_(0).amax(0).argmax(-1).tolist()
+    return sorted({(j, p) for j, own in enumerate(furthest) for p in (own, y.shape[-1] - 1)})
+
+
+def _at(tables: CurveTables, cells: list[tuple[int, int]]) -> Table:
+    """Some responses, each at one point, as plain columns."""
+    values = torch.stack([tables.y[:, response, point] for response, point in cells], -1)
+    return Table("y", values, tuple(_name(tables, *cell) for cell in cells), tables.theta.labels)
+
+
+def _name(tables: CurveTables, response: int, point: int) -> str:
+    place = zip(tables.grid.names, tables.grid.values[point].tolist(), strict=True)
+    return f"{tables.responses[response]} at " + ", ".join(f"{n}={v:g}" for n, v in place)
