@@ -1,5 +1,6 @@
 from . import kernels, problems
 from .calibration.calibrate import calibrate, calibration_program
+from .calibration.population_posterior import PopulationPosterior
 from .calibration.posterior import Posterior
 from .calibration.prediction import Prediction, Reality
 from .calibration.program import Program
@@ -51,6 +52,7 @@ __all__ = [
     "ManyChains",
     "Offset",
     "Plan",
+    "PopulationPosterior",
     "Posterior",
     "Prediction",
     "PredictionVariance",

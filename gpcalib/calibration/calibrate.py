@@ -1,13 +1,16 @@
 """`calibrate`: from measurements to the posterior of θ (Modules 2 and 3)."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
+from torch import Tensor
 
+from gpcalib.calibration.correction import sample_population, sample_program
+from gpcalib.calibration.population import PopulationProgram
+from gpcalib.calibration.population_posterior import PopulationPosterior
 from gpcalib.calibration.posterior import Estimates, Posterior
 from gpcalib.calibration.program import Program
 from gpcalib.calibration.quadrature import quadrature
-from gpcalib.calibration.sampling import sample
 from gpcalib.data.names import check_choice, check_count
 from gpcalib.data.tables import TableLike
 from gpcalib.model import cost
@@ -15,10 +18,13 @@ from gpcalib.model.calibration_model import CalibrationModel
 from gpcalib.model.known_noise import NoiseCovariance
 from gpcalib.model.measurements import KnownNoise, read_measurements
 from gpcalib.model.priors import Values
+from gpcalib.model.specimens.pieces import read_specimens
 from gpcalib.numerics.linalg import covariance_of
-from gpcalib.numerics.random import resolve_seed, substream
+from gpcalib.numerics.random import Stream, resolve_seed, substream
 
 __all__ = ["calibrate", "calibration_program", "posterior_of"]
+
+Labels: TypeAlias = TableLike | str
 
 _LONGEST_SIDE = 1000
 
@@ -32,6 +38,7 @@ def calibration_program(
     method: str = "bayes",
     noise_sd: KnownNoise = None,
     noise_covariance: NoiseCovariance = None,
+    specimens: Labels = None,
 ) -> Program:
     """The Pyro model that `calibrate` samples, with the same arguments.
 
@@ -40,7 +47,16 @@ def calibration_program(
     """
     if not isinstance(model, CalibrationModel):
         raise TypeError(f"model must be a CalibrationModel, not {type(model).__name__}")
-    return Program(model, read_measurements(model, x, y, noise_sd, noise_covariance), method)
+    if (specimens is None) == bool(model.varying):
+        raise ValueError(
+            "specimens and the model's varying go together: give a label for each row, and the "
+            "parameters that differ between those"
+        )
+    tables, rows = read_measurements(model, x, y, noise_sd, noise_covariance)
+    if specimens is None:
+        return Program(model, tables, method)
+    check_choice(method, ["bayes"], "method, with specimens,")
+    return PopulationProgram(model, tables, read_specimens(specimens, x, rows))
 
 
 @torch.inference_mode(False)
@@ -53,6 +69,7 @@ def calibrate(
     method: str = "bayes",
     noise_sd: KnownNoise = None,
     noise_covariance: NoiseCovariance = None,
+    specimens: Labels = None,
     sampler: str = "chains",
     ess: int = 1600,
     seed: int | None = 0,
@@ -73,6 +90,8 @@ def calibrate(
         noise_covariance: the known covariance of the errors, in place of any other noise. A matrix
             over `y`'s values, taken row by row or labelled like `y.stack()`; or over its columns,
             for each row alike; or a mapping from some responses to matrices over the rows.
+        specimens: for a model with `varying`, a label for each row, or the name of x's column of
+            them. The result is then a `PopulationPosterior`.
         sampler: `"chains"`, Pyro's `"nuts"`, or `"quadrature"` for up to three parameters.
         ess: the least effective sample size for every parameter.
 
@@ -83,7 +102,7 @@ def calibrate(
     check_choice(sampler, ("chains", "nuts", "quadrature"), "sampler")
     ess, seed = check_count(ess, "ess", 100, 1_000_000), resolve_seed(seed)
     known: dict[str, Any] = {"noise_sd": noise_sd, "noise_covariance": noise_covariance}
-    program = calibration_program(model, x, y, method=method, **known)
+    program = calibration_program(model, x, y, method=method, specimens=specimens, **known)
     return posterior_of(program, sampler, ess, seed, progress)
 
 
@@ -92,6 +111,8 @@ def calibrate(
 def posterior_of(
     program: Program, sampler: str, ess: int, seed: int, progress: bool | None
 ) -> Posterior:
+    if isinstance(program, PopulationProgram):
+        return _population_posterior(program, sampler, ess, seed, progress)
     if sampler == "quadrature":
         values, mean, covariance, size, record = quadrature(program, ess, seed)
         draws = {name: v.unflatten(0, (2, -1)) if v.dim() > 1 else v for name, v in values.items()}
@@ -99,15 +120,8 @@ def posterior_of(
         estimates = Estimates(mean, covariance, torch.full_like(mean, size), unmeasured)
     else:
         cost.check_finishes(program.likelihood, _LONGEST_SIDE, "sampling")
-        surrogate = None if program.sampled else program.surrogate
-        options: dict[str, Any] = {"likeness": surrogate, "chunk": max(program.chunk, 256)}
-        draws, sizes, r_hat, record = sample(
-            program, sampler=sampler, ess=ess, seed=seed, progress=progress, **options
-        )
-        theta = draws["theta"].flatten(0, 1)
-        # Differences from a draw make a fixed parameter's mean exact and its variance zero.
-        moments = theta[0] + (theta - theta[0]).mean(0), covariance_of(theta - theta[0])
-        estimates = Estimates(*moments, sizes["theta"], r_hat["theta"])
+        draws, sizes, r_hat, record = sample_program(program, sampler, ess, seed, progress)
+        estimates = _estimates(draws["theta"], sizes["theta"], r_hat["theta"])
     draws = _completed(program, draws, seed)
     model, method = program.model, program.method
     return Posterior(
@@ -120,6 +134,26 @@ def posterior_of(
         program.data.offset,
         program.condensed,
     )
+
+
+def _estimates(chains: Tensor, ess: Tensor, r_hat: Tensor) -> Estimates:
+    theta = chains.flatten(0, 1)
+    # Differences from a draw make a fixed parameter's mean exact and its variance zero.
+    return Estimates(
+        theta[0] + (theta - theta[0]).mean(0), covariance_of(theta - theta[0]), ess, r_hat
+    )
+
+
+def _population_posterior(
+    program: PopulationProgram, sampler: str, ess: int, seed: int, progress: bool | None
+) -> Posterior:
+    check_choice(sampler, ("chains", "nuts"), "sampler, with specimens,")
+    chains = sample_population(program, sampler, ess, seed, progress)
+    draws = _completed(program, chains.draws, seed)
+    draws = program.with_specimens(draws, Stream(substream(seed, 3), program.model.device))
+    estimates = _estimates(draws["theta"], chains.ess["theta"], chains.r_hat["theta"])
+    given = program.model, program.tables, draws, estimates, chains.record
+    return PopulationPosterior(*given, program.specimens, program.marginal.knots)
 
 
 def _completed(program: Program, draws: Values, seed: int) -> Values:

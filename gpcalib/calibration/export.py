@@ -1,25 +1,32 @@
 """A posterior as ArviZ's data."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
-from gpcalib.calibration.prediction import Predictor
-from gpcalib.calibration.predictive import draw_readings, held_out_log_density
-from gpcalib.model.likelihood import Likelihood
-from gpcalib.model.measurements import Readings
+from torch import Tensor
+
+from gpcalib.model.calibration_model import CalibrationModel
 from gpcalib.model.priors import Values
-from gpcalib.numerics.random import seeded
 
-__all__ = ["to_arviz"]
+__all__ = ["Predictive", "to_arviz"]
 
 _RESERVED = ("chain", "draw")
 
 
-def to_arviz(draws: Values, predictor: Predictor, readings: Readings | None) -> Any:
-    """`predictor` holds the same draws in one flat batch. `readings` adds the predictive groups."""
+class Predictive(NamedTuple):
+    """One entry for each measured value. The last two have a row for each draw."""
+
+    row: Tensor
+    response: Tensor
+    observed: Tensor
+    simulated: Tensor
+    log_density: Tensor
+
+
+def to_arviz(model: CalibrationModel, draws: Values, readings: Predictive | None) -> Any:
     import arviz
 
-    model, taken = predictor.model, set(_RESERVED)
+    taken = set(_RESERVED)
 
     def unused(name: str, besides: Collection[str] = model.parameters) -> str:
         while name in taken or name in besides:
@@ -39,20 +46,13 @@ def to_arviz(draws: Values, predictor: Predictor, readings: Readings | None) -> 
             groups["posterior"][name] = value if name in dims else value[..., 0]
 
     if readings is not None:
-        model.check_unchanged()
         name, axis = unused("measurements"), unused("reading")
         places = zip(readings.response.tolist(), readings.row.tolist(), strict=True)
         dims[name], coords[axis] = [axis], [f"{model.responses[j]}[{row}]" for j, row in places]
-        likelihood = Likelihood(model, readings.design, coupled=predictor.coupled)
-        given, shape = (
-            (readings, likelihood, predictor.sampled, predictor.draws),
-            draws["theta"].shape[:2],
-        )
-        with seeded(0, model.device):
-            groups["posterior_predictive"] = {name: draw_readings(*given).unflatten(0, shape)}
-        groups["log_likelihood"] = {name: held_out_log_density(*given).unflatten(0, shape)}
-        groups["observed_data"] = {name: readings.values}
-
+        shape = draws["theta"].shape[:2]
+        groups["posterior_predictive"] = {name: readings.simulated.unflatten(0, shape)}
+        groups["log_likelihood"] = {name: readings.log_density.unflatten(0, shape)}
+        groups["observed_data"] = {name: readings.observed}
     arrays = {
         group: {name: value.cpu().numpy().copy() for name, value in sites.items()}
         for group, sites in groups.items()

@@ -24,11 +24,11 @@ _STEP = 1e-6
 
 
 def funnel_move(program: Program, particles: Tensor) -> Move | None:
-    """`None` without such an amplitude, or for one parameter, whose funnel is mild."""
+    """`None` without such an amplitude. One parameter or a population has only a mild funnel."""
     priors, sites = program.unknowns.priors, program.model.sites
     names = [name for name, prior in priors.items() for _ in range(prior.size)]
     tailed = [i for i, name in enumerate(names) if name in sites and sites[name].has_long_tail]
-    if not tailed or (r := priors["theta"].size) < 2:
+    if program.model.varying or not tailed or (r := priors["theta"].size) < 2:
         return None
     # Most moves are of the amplitude. The other unknowns either stay, or go along as they do
     # among the particles.

@@ -11,16 +11,20 @@ import torch
 from torch import Tensor
 
 from gpcalib import plots
-from gpcalib.calibration.export import to_arviz
+from gpcalib.calibration.export import Predictive, to_arviz
 from gpcalib.calibration.prediction import Prediction, Predictor, Reality
+from gpcalib.calibration.predictive import draw_readings, held_out_log_density
+from gpcalib.calibration.program import Program
 from gpcalib.data.display import Tabular
 from gpcalib.data.names import Names, check_choice, check_count, listing
 from gpcalib.data.tables import TableLike
 from gpcalib.model.calibration_model import CalibrationModel
 from gpcalib.model.conditional import QUANTITIES
+from gpcalib.model.likelihood import Likelihood
 from gpcalib.model.logs.condensing import Condensed, LearnedNoise
 from gpcalib.model.measurements import Measurements, Readings, Tables
 from gpcalib.model.priors import Values
+from gpcalib.numerics.random import seeded
 from gpcalib.plots.types import Panels
 from gpcalib.samplers.adaptive import SamplerRecord
 
@@ -71,7 +75,7 @@ class Posterior(Tabular):
             self.model, self.condensed.tables if self.condensed else self.tables, self.offset
         )
 
-    @property
+    @cached_property
     def data(self) -> Measurements:
         return self._readings.data
 
@@ -87,21 +91,28 @@ class Posterior(Tabular):
 
     def summary(self, level: float = 0.95, *, terms: bool = False) -> pd.DataFrame:
         """One row for each parameter, and with `terms` for their unknowns too, such as a gain."""
-        figures = self.mean, self.sd, *self.interval(level), self.contraction
-        figures += self.ess.round(), self.r_hat
-        rows = dict(zip(self.model.parameters, torch.stack(figures, -1).tolist(), strict=True))
+        table = self._table(self.samples, pd.Index(self.model.parameters, name="parameter"), level)
+        figures = {"mean": self.mean, "sd": self.sd, "contraction": self.contraction}
+        figures |= {"ess": self.ess.round(), "r_hat": self.r_hat}
+        rows = [table.assign(**{name: figure.tolist() for name, figure in figures.items()})]
         for name in (name for term in self.model.terms if terms for name in term.priors()):
             if (prior := self.model.priors[name]).size:
-                own, tails = (
-                    self.draws[name].flatten(),
-                    self.mean.new_tensor([1 - level, 1 + level]),
+                own = self.draws[name].flatten(0, 1)
+                row = self._table(own, pd.Index([name], name="parameter"), level)
+                rows.append(
+                    row.assign(contraction=float(1 - own.var() / prior.reference_draws.var()))
                 )
-                contraction = 1 - own.var() / prior.reference_draws.var()
-                found = own.mean(), own.std(), *own.quantile(tails / 2), contraction
-                rows[name] = [*map(float, found), np.nan, np.nan]
-        ends = [f"{50 * (1 + sign * level):.4g}%" for sign in (-1, 1)]
-        columns = ["mean", "sd", *ends, "contraction", "ess", "r_hat"]
-        return pd.DataFrame(list(rows.values()), pd.Index(rows, name="parameter"), columns)
+        return pd.concat(rows)
+
+    @staticmethod
+    def _table(samples: Tensor, index: pd.Index, level: float) -> pd.DataFrame:
+        _check_level(level)
+        array = samples.cpu().numpy()
+        ends = {
+            f"{50 * (1 + sign * level):.4g}%": np.quantile(array, (1 + sign * level) / 2, 0)
+            for sign in (-1, 1)
+        }
+        return pd.DataFrame({"mean": array.mean(0), "sd": array.std(0, ddof=1)} | ends, index)
 
     def learned_noise(self) -> pd.DataFrame:
         """What each long log showed of its noise, of variance `constant`² + (`proportion` × y)².
@@ -121,7 +132,7 @@ class Posterior(Tabular):
 
     def thinned(self, count: int) -> Values:
         """Up to `count` evenly spaced draws of every site."""
-        count = min(check_count(count, "draws", 2, 1_000_000), len(self.samples))
+        count = min(check_count(count, "draws", 2, 10**9), len(self.samples))
         kept = torch.arange(count, device=self.samples.device) * len(self.samples) // count
         return {name: value.flatten(0, 1)[kept] for name, value in self.draws.items()}
 
@@ -143,14 +154,19 @@ class Posterior(Tabular):
                 (δ), or a new `"measurement"` (η + δ + ε, with the model's noise).
             draws: how many posterior draws to mix.
         """
+        return self._prediction(self.predictor(draws), x, quantity, level, self.tables)
+
+    def _prediction(
+        self, predictor: Predictor, x: TableLike, quantity: str, level: float, shown: Tables
+    ) -> Prediction:
         check_choice(quantity, QUANTITIES, "quantity")
         _check_level(level)
         space = self.model.emulator.input_space
         settings = space.settings(x)
-        mean, sd, lower, upper = self.predictor(draws).marginals(settings, quantity, level)
+        mean, sd, lower, upper = predictor.marginals(settings, quantity, level)
         names, measured = (
             (space.names, self.model.responses),
-            (self.tables[0].clone(), self.tables[1].clone()),
+            (shown.x.clone(), shown.y.clone()),
         )
         return Prediction(
             quantity, level, *names, settings, mean, sd, lower, upper, measured, space.levels
@@ -170,9 +186,22 @@ class Posterior(Tabular):
             predictive: add the `measurements`, simulated ones, and each one's log density given
                 the others, for `plot_ppc` and `loo`. It takes two evaluations for each draw.
         """
-        every = {name: value.flatten(0, 1) for name, value in self.draws.items()}
-        predictor = Predictor(self.model, self.data, every, self.method)
-        return to_arviz(self.draws, predictor, self._readings if predictive else None)
+        self.model.check_unchanged()
+        return to_arviz(self.model, self.draws, self._predictive() if predictive else None)
+
+    def _predictive(self) -> Predictive:
+        predictor, readings = self.predictor(len(self.samples)), self._readings
+        likelihood = Likelihood(self.model, readings.design, coupled=predictor.coupled)
+        given = readings, likelihood, predictor.sampled, predictor.draws
+        with seeded(0, self.model.device):
+            drawn = draw_readings(*given)
+        return Predictive(
+            readings.row, readings.response, readings.values, drawn, held_out_log_density(*given)
+        )
+
+    def program(self, model: CalibrationModel) -> Program:
+        """Of the same measurements under a similar model, for the default method."""
+        return Program(model, self.tables, "bayes", self.condensed)
 
     def plot(self, axes: "Panels | None" = None, *, parameters: Names | None = None) -> np.ndarray:
         """Each parameter's posterior against its prior."""

@@ -1,7 +1,9 @@
 """Prediction at new settings, integrated over the posterior."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -106,10 +108,7 @@ class Predictor:
         likelihood = targets.likelihood
 
         def given(values: Values) -> tuple[Tensor, Tensor]:
-            emulator = self.sampled.at(values)[0] if self.sampled else None
-            found = targets.given(
-                values, likelihood.emulate(values["theta"], emulator), self.data.means
-            )
+            found = self._given(targets, values)
             return found.mean, found.covariance.expand(*found.mean.shape, -1)
 
         held = (likelihood.layout.entries.numel() + size) * len(x) * len(responses)
@@ -118,6 +117,18 @@ class Predictor:
         if self.data.offset is not None and quantity != "simulator":
             mean = mean + self.data.offset[likelihood.grid.responses][targets.cells.response]
         return Gaussian(mean, covariance)
+
+    def _given(self, targets: Targets, values: Values) -> Gaussian:
+        emulator = self.sampled.at(values)[0] if self.sampled else None
+        return targets.given(
+            values, targets.likelihood.emulate(values["theta"], emulator), self.data.means
+        )
+
+    def at(self, draws: Values) -> Self:
+        """The same for some of its draws."""
+        twin = copy.copy(self)
+        twin.draws = draws
+        return twin
 
     @torch.no_grad()
     def marginals(self, x: Tensor, quantity: str, level: float) -> list[Tensor]:

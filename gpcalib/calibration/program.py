@@ -1,5 +1,6 @@
 """The posterior as a Pyro program."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -11,6 +12,7 @@ from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 
 from gpcalib.calibration.full import SampledEmulator
+from gpcalib.calibration.held import DRAWS, surrogate_of
 from gpcalib.calibration.modular import Module2, average_emulator, classical
 from gpcalib.calibration.predictive import draw_readings
 from gpcalib.data.names import check_choice
@@ -25,6 +27,8 @@ from gpcalib.numerics.batching import in_chunks
 
 __all__ = ["Program"]
 
+_WORTH = 2.5  # times the work, from which a rough twin repays its longer run and its correction
+
 
 class Program:
     """A Pyro model with no arguments, which returns its unknowns by site name.
@@ -36,6 +40,8 @@ class Program:
     holds every measured value, row by row; `poutine.uncondition` simulates it. A long log
     stands there as its few `condensed` values.
     """
+
+    reported: tuple[str, ...] = ("theta",)  # the sites that must reach the effective sample size
 
     def __init__(
         self,
@@ -93,6 +99,30 @@ class Program:
             return each(values)
         rows = {name: v.flatten(0, -2) if v.dim() > 1 else v for name, v in values.items()}
         return in_chunks(each, self.chunk, rows).view(*shapes)
+
+    def rough(self) -> "Program | None":
+        """A far cheaper twin, whose draws only need reweighting; `None` if there is none."""
+        likelihood = self.likelihood
+        cheap = likelihood.holding(likelihood.design.known)
+        if (
+            self.sampled
+            or self.method == "modular"
+            or cost.work(likelihood) < _WORTH * cost.work(cheap)
+        ):
+            return None
+        if (held := surrogate_of(likelihood, self.model.draw(DRAWS, 0))) is None:
+            return None
+        twin = copy.copy(self)
+        twin.likelihood, twin.chunk, twin.batch = held, cost.chunk(held), cost.batch(held)
+        return twin
+
+    def of_draws(self, draws: Values) -> Values:
+        """Every unknown, from a sampler's chains laid end to end."""
+        priors = self.unknowns.priors
+        return {
+            name: draws[name].flatten(0, 1) if prior.size else prior.typical
+            for name, prior in priors.items()
+        }
 
     def surrogate(self, draws: Values) -> Callable[[], None]:
         """The program with the emulator's covariance, its costliest part, held at its average."""

@@ -168,7 +168,8 @@ def _converge(
         )
 
     labels = [name for name, site in potential.sites.items() for _ in range(site.value.numel())]
-    main = [name == "theta" or "theta" not in labels for name in labels]
+    reported = model.reported if isinstance(model, Program) else ("theta",)
+    main = [name in reported or "theta" not in labels for name in labels]
     options = labels, torch.tensor(main, device=potential.device), ess, seed, on_step
     found = converge(potential, start, *options)
     # A model may broadcast at draws from the prior and not in the posterior, by branching on them.

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from gpcalib.calibration.calibrate import posterior_of
 from gpcalib.calibration.posterior import Posterior
-from gpcalib.calibration.program import Program
 from gpcalib.data.display import Tabular
 from gpcalib.data.names import listing
 from gpcalib.diagnostics.conflict import conflict
@@ -158,7 +157,7 @@ def _shifts(posterior: Posterior, seed: int, progress: bool | None) -> tuple[Ten
     def calibrated(model: CalibrationModel) -> Posterior:
         bar.update()
         return posterior_of(
-            Program(model, posterior.tables, "bayes", posterior.condensed),
+            posterior.program(model),
             "chains",
             400,
             seed,

@@ -22,7 +22,8 @@ def conflict(posterior: Posterior) -> tuple[float, str]:
     absorb it, and it shows as an sd far out in its prior's tail.
     """
     model, values = posterior.model, posterior.thinned(_DRAWS)
-    tests = [(_residual_p(posterior, values), "the residuals are larger than the model allows")]
+    residual_p = 1.0 if model.varying else _residual_p(posterior, values)
+    tests = [(residual_p, "the residuals are larger than the model allows")]
     design, drawn = posterior.data.design, model.sds(values)
     # The prior's sds are taken at the posterior's θ, since they may depend on it.
     others = {name: v for name, v in model.draw(_PRIOR_DRAWS, 0).items() if name != "theta"}

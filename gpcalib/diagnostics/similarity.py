@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from gpcalib.calibration.posterior import Posterior
-from gpcalib.calibration.prediction import Predictor
 from gpcalib.data.tables import TableLike, align, read_table
 from gpcalib.model.priors import Values
 from gpcalib.numerics.batching import chunk_size, in_chunks
@@ -87,11 +86,11 @@ def posterior_similarity(
         )
     theta = emulator.parameter_space.to_unit(model.prior_samples[:_CURVES]).unsqueeze(-2)
     curves = emulator.mean(space.to_unit(x), theta, responses).mT.flatten(1).mT
-    sites = posterior.thinned(draws)
+    predictor = posterior.predictor(draws)
+    sites = predictor.draws
 
     def draw(values: Values, scores: Tensor) -> Tensor:
-        predictor = Predictor(model, posterior.data, values, posterior.method)
-        delta = predictor.components(x, responses, "discrepancy", size)
+        delta = predictor.at(values).components(x, responses, "discrepancy", size)
         return delta.mean[:, 0] + (psd_root(delta.covariance[:, 0]) @ scores).squeeze(-1)
 
     scores = Stream(seed, x.device).normal(len(sites["theta"]), size, 1)

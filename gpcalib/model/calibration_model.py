@@ -23,6 +23,7 @@ from gpcalib.model.noise import Noise
 from gpcalib.model.parameters import check_range, exact_covariance, read_prior
 from gpcalib.model.priors import Belief, Unknowns, Values
 from gpcalib.model.probe import DRAWS, Probe, check_term
+from gpcalib.model.specimens.scatter import Scatter
 from gpcalib.model.term import Site, Term
 from gpcalib.numerics.copying import snapshot
 from gpcalib.numerics.linalg import covariance_of
@@ -50,6 +51,8 @@ class CalibrationModel(Tabular):
             such as `lambda p: p["inner"] < p["outer"]`. The prior is truncated to those.
         terms: further parts of the model: a `Gain`, `Offset` or `CorrelatedNoise`, or your own
             subclass of `Term`.
+        varying: the parameters that differ between specimens. The `prior` is then of the
+            population's mean, and the scatter and its correlations are learned.
     """
 
     @torch.inference_mode(False)
@@ -62,6 +65,7 @@ class CalibrationModel(Tabular):
         noise_sd: PerName[Belief] = None,
         constraint: Constraint | None = None,
         terms: Sequence[Term] = (),
+        varying: Names = (),
     ) -> None:
         if not isinstance(emulator, Emulator):
             raise TypeError("emulator must come from fit_emulator or as_emulator")
@@ -88,12 +92,17 @@ class CalibrationModel(Tabular):
         self.added_to = torch.tensor([j in added for j in range(len(self.responses))]).to(
             self.device
         )
-        self.delta, self.all_terms = None, [self.noise, *self.terms]
+        scatter = Scatter(varying, self.local)
+        self.scatter, self.varying = scatter if scatter.names else None, scatter.names
+        self.delta, self.all_terms = (
+            None,
+            [self.noise, *self.terms, *[scatter] * bool(self.varying)],
+        )
         if discrepancy is not None:
             self.delta = (
                 SeparableDiscrepancy(discrepancy, emulator)
                 if states_sigma(discrepancy, emulator)
-                else DriftDiscrepancy(discrepancy, self.local)
+                else DriftDiscrepancy(discrepancy, self.local, shift_apart=bool(self.varying))
             )
             if discrepancy.rivals:
                 self.all_terms.insert(0, RivalDiscrepancy(self.delta, self.local, self.log_errors))
@@ -128,6 +137,7 @@ class CalibrationModel(Tabular):
             "emulator": self.emulator,
             "constraint": self.constraint,
             "terms": self.terms,
+            "varying": self.varying,
         }
         model = CalibrationModel(**kept | self.stated | changes)
         joint = isinstance(self.priors["theta"].beliefs, Distribution) and "prior" not in changes
@@ -189,7 +199,11 @@ class CalibrationModel(Tabular):
     def log_errors(self) -> Tensor:
         """Which responses' errors act on their logarithm. Whatever is stated to add, adds."""
         delta = self.delta
-        if not isinstance(delta, DriftDiscrepancy) or delta.stated.mean == "constant":
+        if (
+            not isinstance(delta, DriftDiscrepancy)
+            or delta.stated.mean == "constant"
+            or self.varying
+        ):
             return torch.zeros_like(self.positive)
         return delta.on_log_scale & delta.unstated & ~self.added_to
 
@@ -309,6 +323,9 @@ class CalibrationModel(Tabular):
         names |= {"discrepancy_lengthscale": self.labels("input")} if self.delta else {}
         names |= {name: ("",) for term in self.terms for name in term.priors()}
         draws = self.derived(self.draw(4096, 0))
+        if self.scatter:
+            names["between_sd"] = self.varying
+            draws["between_sd"] = self.scatter.between(draws).diagonal(dim1=-2, dim2=-1).sqrt()
         levels = self.prior_samples.new_tensor([0.025, 0.5, 0.975])
         rows = {
             (site, name): column.quantile(levels).tolist()

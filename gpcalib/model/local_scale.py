@@ -56,14 +56,14 @@ class LocalScale:
         self.emulator, self.samples, self.free = emulator, prior_samples, free
         ends = prior_samples.quantile(prior_samples.new_tensor([0.025, 0.5, 0.975]), dim=0)
         self.logarithmic = (prior_samples.amin(0) > 0) & (_skew(ends.log()) < _skew(ends))
-        low, _, high = self._warped(ends)
+        low, _, high = self.warped(ends)
         self.centre, self.range = (low + high) / 2, (high - low) / 0.95
         space = emulator.input_space
         x = sobol(2 * _SETTINGS if len(space) else 1, len(space), seed=0)
         x = ((torch.arange(_SETTINGS) + 0.5) / _SETTINGS)[:, None] if len(space) == 1 else x
         self._settings = x.to(space.low) * (space.high > space.low)
 
-    def _warped(self, theta: Tensor) -> Tensor:
+    def warped(self, theta: Tensor) -> Tensor:
         return torch.where(self.logarithmic, theta.clamp_min(1e-300).log(), theta)
 
     def reach(self, theta: Tensor) -> Tensor:
@@ -137,7 +137,7 @@ class LocalScale:
         return sines / sines.max().clamp_min(1e-6)
 
     def _terms(self, theta: Tensor) -> Tensor:
-        place = (self._warped(theta) - self.centre)[..., self.free] / self.range[self.free]
+        place = (self.warped(theta) - self.centre)[..., self.free] / self.range[self.free]
         place = place.clamp(-_REACH, _REACH)
         return torch.cat([torch.ones_like(place[..., :1]), place, place.square()], -1)
 

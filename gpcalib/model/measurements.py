@@ -65,8 +65,8 @@ def read_measurements(
     y: TableLike,
     noise_sd: KnownNoise = None,
     noise_covariance: NoiseCovariance = None,
-) -> Tables:
-    """Empty rows are left out."""
+) -> tuple[Tables, Table]:
+    """Without the empty rows, and then `y` with them."""
     emulator = model.emulator
     y, noise_sd = spread_out(x if y is None else y, emulator.responses, noise_sd)
     table = read_columns(y, emulator.responses, "y", subset=True)
@@ -93,7 +93,7 @@ def read_measurements(
     _refuse_impossible(model, table, sd)
     tables: tuple[Table, ...] = settings, table, noise
     x, y, noise_sd = (t.values.to(emulator.scale)[kept.to(emulator.scale.device)] for t in tables)
-    return Tables(x, y, noise_sd, covariance)
+    return Tables(x, y, noise_sd, covariance), table
 
 
 def _refuse_impossible(model: CalibrationModel, y: Table, noise_sd: Tensor) -> None:

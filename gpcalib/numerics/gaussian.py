@@ -54,7 +54,11 @@ class Gaussian:
 
     def solve(self, columns: Tensor) -> Tensor:
         """(LLᵀ)⁻¹B."""
-        return torch.linalg.solve_triangular(self._factor.mT, self.whiten(columns), upper=True)
+        return self.unwhiten(self.whiten(columns))
+
+    def unwhiten(self, columns: Tensor) -> Tensor:
+        """L⁻ᵀB, which turns standard scores into draws if LLᵀ is a precision."""
+        return torch.linalg.solve_triangular(self._factor.mT, columns, upper=True)
 
     def scores(self, y: Tensor) -> Tensor:
         """The standard normal scores from which `sample` would make `y`."""

@@ -42,6 +42,11 @@ class Knowledge:
         self.posterior = source if isinstance(source, Posterior) else None
         self.model = model = source.model if isinstance(source, Posterior) else source
         model.check_unchanged()
+        if model.varying:
+            raise ValueError(
+                "a model with varying is forecast by preposterior(..., specimens=count); to choose "
+                "what to measure on one specimen, plan with model.replace(varying=[])"
+            )
         if self.posterior and self.posterior.method != "bayes":
             raise ValueError("to plan from a posterior, calibrate it with method='bayes'")
         if self.posterior is None and model.has_other_data:

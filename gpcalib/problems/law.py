@@ -81,7 +81,7 @@ class Law:
         if rival and not self.rival:
             raise ValueError(f"{self.name} has no rival")
         centre = _spread_over(self.parameters, torch.tensor(0.5))
-        source = partial(self.respond, rival=self._strength(centre, _RIVAL_SIZE, 1) if rival else 0)
+        source = partial(self.respond, rival=self.strength(centre, _RIVAL_SIZE, 1) if rival else 0)
         if not fitted:
             return as_emulator(
                 source, inputs=self.inputs, parameters=self.parameters, responses=self.responses
@@ -106,7 +106,7 @@ class Law:
         seed, d = resolve_seed(seed), len(self.inputs)
         stream = Stream(substream(seed, *self.name.encode()), torch.device("cpu"))
         truth = _spread_over(self.parameters, 0.05 + 0.9 * stream.uniform(len(self.parameters)))
-        effect = self._strength(truth, size, 0)
+        effect = self.strength(truth, size, 0)
         count = _SETTINGS // 2 * (1 + d) if d else 1
         x = _spread_over(self.inputs, evenly_spread(count, d, seed))
         y = self.respond(x, truth.expand(count, -1), effect)
@@ -125,7 +125,7 @@ class Law:
         change = self.respond(x, theta, effect, rival) - self.respond(x, theta)
         return change.square().mean(0).sqrt()
 
-    def _strength(self, theta: Tensor, size: float, which: int) -> float:
+    def strength(self, theta: Tensor, size: float, which: int = 0) -> float:
         """The least at which the omitted effect (0) or the rival's (1) has this size."""
 
         def excess(strength: float) -> float:

@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 from torch.distributions import Distribution, Transform
 
+from gpcalib.calibration.population_posterior import PopulationPosterior
 from gpcalib.calibration.posterior import Estimates, Posterior
 from gpcalib.data.columns import Outputs, Space
 from gpcalib.emulation.curves.emulator import CurveEmulator, Curves
@@ -22,6 +23,7 @@ from gpcalib.model.logs.condensing import Condensed, LearnedNoise
 from gpcalib.model.measurements import Tables
 from gpcalib.model.probe import Probe
 from gpcalib.model.sensors import CorrelatedNoise, Gain, Offset
+from gpcalib.model.specimens.pieces import Specimens
 from gpcalib.planning.choose.front import Front
 from gpcalib.planning.choose.ranking import Entry, Ranking
 from gpcalib.planning.choose.robustness import Robustness
@@ -43,6 +45,7 @@ KINDS: dict[str, Any] = {
     "offset": Offset,
     "correlated noise": CorrelatedNoise,
     "posterior": Posterior,
+    "population posterior": PopulationPosterior,
     "table": pd.DataFrame,
     "record": SamplerRecord,
     "space": Space,
@@ -107,6 +110,7 @@ def describe(item: Any) -> tuple[str, Fields]:
             "emulator": item.emulator,
             "constraint": _text_or_code(item.constraint, "constraint"),
             "terms": item.terms if ready_made else _Code("terms"),
+            "varying": item.varying,
             "sites": list(item.sites),
             "probed": [list(item.probe), item.fingerprints] if item.terms else None,
             "scale": item.delta.multiplier.fingerprint if item.delta else None,
@@ -119,7 +123,10 @@ def describe(item: Any) -> tuple[str, Fields]:
         }
     if isinstance(item, Posterior):
         estimates = {name: getattr(item, name) for name in Estimates._fields}
-        stored = "model", "tables", "method", "draws", "record", "offset", "condensed"
+        stored = ["model", "tables", "draws", "record"]
+        stored += (
+            ["membership", "knots"] if item.model.varying else ["method", "offset", "condensed"]
+        )
         return kind, {name: getattr(item, name) for name in stored} | {"estimates": estimates}
     fields = {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
     if isinstance(item, Discrepancy):
@@ -195,7 +202,9 @@ def rebuild(kind: str, fields: Fields, supplied: Supplied) -> Any:
         return model
     if kind == "discrepancy":
         fields["rivals"] = _rivals(fields["rivals"], fields.pop("rival_sources"))
-    if kind == "posterior":
+    if kind == "population posterior":
+        fields["membership"] = Specimens(*fields["membership"])
+    if kind.endswith("posterior"):
         fields["estimates"] = Estimates(**fields["estimates"])
         fields["tables"] = Tables(*fields["tables"])
         if condensed := fields.get("condensed"):

@@ -51,7 +51,7 @@ def along_directions(
     spatial: Tensor,
     rows: Cells,
     columns: Cells,
-    constant: float = 0.0,
+    shares: tuple[float, float] = (0.0, 1.0),
     nearness: Tensor | None = None,
 ) -> Tensor:
     """The covariance of such a δ, as `... x blocks x side x side'`.
@@ -60,8 +60,8 @@ def along_directions(
         directions: `... x count x k x n`, each of which moves all the responses together.
         own: the sd of each response's own part, `... x k x n`.
         alike, spatial: the correlation between those parts `... x k x k`, and R `... x n x n`.
-        constant: the share of the variance along the directions that is the same at every x.
-        nearness: `k x k`, which multiplies R in the rest of that variance.
+        shares: of the variance along the directions: the same at every x, and varying by R.
+        nearness: `k x k`, which multiplies R in the second of those.
     """
     between, within = factors(alike, spatial.unsqueeze(-3), rows, columns)
     split = between.shape[-3], -1
@@ -70,14 +70,14 @@ def along_directions(
     together = (left @ right.mT).unflatten(-2, split)
     by_row = rows.read(own).unflatten(-1, split).unsqueeze(-1)
     by_column = between * columns.read(own)[..., None, None, :]
-    if not constant:
+    if shares == (0, 1) and nearness is None:
         return (torch.addcmul(together, by_row, by_column) * within).flatten(-3, -2)
     drifting = (
         within
         if nearness is None
         else within * factors(nearness, spatial.unsqueeze(-3), rows, columns)[0]
     )
-    moving = together * (constant + (1 - constant) * drifting)
+    moving = together * (shares[0] + shares[1] * drifting)
     return torch.addcmul(moving, by_row, by_column * within).flatten(-3, -2)
 
 
@@ -99,7 +99,8 @@ class DriftDiscrepancy(SeparableDiscrepancy):
 
     default_kernel = "matern52"
 
-    def __init__(self, stated: Discrepancy, local: LocalScale) -> None:
+    def __init__(self, stated: Discrepancy, local: LocalScale, *, shift_apart: bool) -> None:
+        """With `shift_apart`, the drift's constant part is left for the caller to put into θ."""
         super().__init__(stated, local.emulator)
         self.local, self.simulations, emulator = local, len(local.free), local.emulator
         self.proportional = local.decades.isfinite()
@@ -107,6 +108,7 @@ class DriftDiscrepancy(SeparableDiscrepancy):
         self.floored = self.proportional & ~self.on_log_scale
         has_shape = stated.lengthscale is not None or stated.kernel is not None or stated.rivals
         self.constant = CONSTANT_SHARE * bool(self.unstated.any() and not has_shape)
+        self.shares = self.constant * (not shift_apart), 1 - self.constant
         # Columns that make a curve are told apart by their likeness, as points are by an input.
         apart = None if self.has_correlation else local.along_curve
         self.nearness = (
@@ -173,6 +175,10 @@ class DriftDiscrepancy(SeparableDiscrepancy):
             return _tamed(amplitude), _tamed(own)
         return amplitude, own
 
+    def shift_sd(self, values: Values) -> Tensor:
+        """Of the drift's constant part, in the prior's ranges."""
+        return self.constant**0.5 * _tamed(values["discrepancy_amplitude"])
+
     def derived(self, values: Values) -> Values:
         """Each unstated sd: roughly the root mean square over the inputs."""
         scale = self.local.emulator.scale
@@ -201,7 +207,7 @@ class DriftDiscrepancy(SeparableDiscrepancy):
         alike = alike if nearness is None else alike * nearness
         alike, spatial = alike.where(eye_like(alike) == 0, 1.0), self.spatial(values, grid)
         covariance = along_directions(
-            drifts, own, alike, spatial, rows, columns, self.constant, nearness
+            drifts, own, alike, spatial, rows, columns, self.shares, nearness
         )
         if not self.has_correlation:
             return covariance

@@ -41,10 +41,10 @@ class Series(NamedTuple):
     gaps: np.ndarray  # from each reading to the next, in that input's units; inf between series
 
     @classmethod
-    def of(cls, x: Tensor, space: Space) -> "Series":
+    def of(cls, x: Tensor, space: Space, group: Tensor | None = None) -> "Series":
         """They run along the input with the most values, or the one of those that rises most often.
 
-        A setting that is met again belongs to another series.
+        A setting that is met again belongs to another series, and so does each `group` of rows.
         """
         counts = [len(column.unique()) for column in x.mT]
         numeric = [j for j, name in enumerate(space.names) if name not in space.levels]
@@ -54,8 +54,10 @@ class Series(NamedTuple):
         rises = (x.diff(dim=0).sign().sum(0)).abs().tolist()
         along = max(finest, key=lambda j: (rises[j], counts[j], space.names[j]))
         held = [j for j, n in enumerate(counts) if j != along and n * _READINGS_PER_LEVEL <= len(x)]
-        turn = occurrence(distinct_rows(x[:, [*held, along]])[1])
-        keys = torch.cat([x[:, held], turn[:, None], x[:, along, None]], -1)
+        group = x.new_zeros(len(x)) if group is None else group.to(x)
+        experiment = torch.cat([group[:, None], x[:, held]], -1)
+        turn = occurrence(distinct_rows(torch.cat([experiment, x[:, along, None]], -1))[1])
+        keys = torch.cat([experiment, turn[:, None], x[:, along, None]], -1)
         order = distinct_rows(keys)[1].argsort()
         steps = keys[order].diff(dim=0).cpu().numpy()
         return cls(along, order, np.where(steps[:, :-1].any(-1), np.inf, steps[:, -1]))

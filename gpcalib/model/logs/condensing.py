@@ -15,6 +15,7 @@ from gpcalib.model.calibration_model import CalibrationModel
 from gpcalib.model.local_scale import MANY_RESPONSES
 from gpcalib.model.logs.autoregression import Regression, Series
 from gpcalib.model.logs.knots import (
+    DISCREPANCY_ERROR,
     LONG,
     MOST_KNOTS,
     Family,
@@ -164,19 +165,16 @@ def _knots(
     """Tried on fresh curves at every reading, and sought again with more of both if they fail."""
     every, draws = torch.arange(len(centre), device=centre.device), _DRAWS
     most, absolute = min(MOST_KNOTS, len(centre) // 2), _UNSEEN / len(centre) ** 0.5
-    errors = {}
+    of_discrepancy = DISCREPANCY_ERROR
     if (
         is_wide
     ):  # each column has errors of its own, from the emulator and δ, which hide smaller ones
         sd = pool.emulator_sd(select(fits, slice(1)), candidates) * weight[candidates]
-        absolute, errors = (
-            max(absolute, float(sd.square().mean().sqrt())),
-            {"of_discrepancy": _WIDE_ERROR},
-        )
+        absolute, of_discrepancy = max(absolute, float(sd.square().mean().sqrt())), _WIDE_ERROR
     for attempt in range(_ATTEMPTS):
         values, is_near = draws_near(pool.model, fits, draws, 2 * attempt, is_wide)
         relative = torch.where(is_near, _NEAR_ERROR, _FAR_ERROR)
-        family = Family(pool, values, centre, weight, relative, absolute, **errors)
+        family = Family(pool, values, centre, weight, relative, absolute, of_discrepancy)
         if (knots := find_knots([family], candidates, most)) is None:
             return None
         fresh = select(

@@ -21,12 +21,21 @@ from gpcalib.model.term import Grid
 from gpcalib.numerics.batching import chunk_size, in_chunks, select
 from gpcalib.numerics.linalg import pivots
 
-__all__ = ["LONG", "MOST_KNOTS", "Family", "Knots", "Pool", "candidates_among", "find_knots"]
+__all__ = [
+    "DISCREPANCY_ERROR",
+    "LONG",
+    "MOST_KNOTS",
+    "Family",
+    "Knots",
+    "Pool",
+    "candidates_among",
+    "find_knots",
+]
 
 LONG = 80
 """The most distinct settings of a response that are left as they are."""
 
-MOST_KNOTS = 400
+MOST_KNOTS, DISCREPANCY_ERROR = 400, 3e-3
 
 _CANDIDATES = 768
 _DISCREPANCY_DRAWS = 6
@@ -102,7 +111,7 @@ class Family(NamedTuple):
     weight: Tensor
     relative: Tensor
     absolute: float
-    of_discrepancy: float = 3e-3
+    of_discrepancy: float = DISCREPANCY_ERROR
 
     def curves(self, rows: Tensor) -> Tensor:
         """`rows x draws`. Where the simulator is undefined, a draw asks for nothing."""

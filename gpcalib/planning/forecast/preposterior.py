@@ -12,6 +12,7 @@ from gpcalib.numerics.random import resolve_seed
 from gpcalib.planning.criteria import Criterion
 from gpcalib.planning.forecast.forecaster import Forecaster, check_replicates
 from gpcalib.planning.forecast.result import Forecast
+from gpcalib.planning.forecast.specimens import forecast_specimens
 from gpcalib.planning.knowledge import Experiment, ModelOrPosterior, Subset
 
 __all__ = ["preposterior"]
@@ -27,6 +28,7 @@ def preposterior(
     *,
     method: str = "bayes",
     replicates: int | None = None,
+    specimens: int | None = None,
     theta: TableLike = None,
     noise_covariance: NoiseCovariance = None,
     seed: int | None = 0,
@@ -42,10 +44,19 @@ def preposterior(
         method: `"bayes"` or `"modular"`, as in `calibrate`. Under `"modular"` the model's stated
             hyperparameters only generate the data.
         replicates: by default, from 64 up to 6400 until each sd's Monte Carlo error is under 2%.
+        specimens: for a model with `varying`, how many new specimens to measure, each at every
+            setting. A replicate is then a whole calibration, so there are 16 by default.
         theta: generate the data at this θ, or at these rows in turn, as in Fig. 8.
         noise_covariance: as in `calibrate`, for a table with `x`'s rows and these responses.
         executor: runs the batches of replicates; by default this process's threads do.
     """
+    if specimens is not None:
+        if method != "bayes" or theta is not None or noise_covariance is not None:
+            raise ValueError("specimens takes the default method, and no theta or noise_covariance")
+        counts = specimens, check_replicates(replicates)
+        return forecast_specimens(
+            model, x, responses, *counts, resolve_seed(seed), progress, executor
+        )
     experiment = Experiment(model, x, noise_covariance, responses)
     subset = experiment.locate_responses(responses)
     fixed = (

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from gpcalib.calibration.held import DRAWS, surrogate_of
 from gpcalib.calibration.modular import Module2, classical
 from gpcalib.model import cost
 from gpcalib.model.calibration_model import CalibrationModel
@@ -21,7 +22,6 @@ from gpcalib.planning.forecast.proposal import Proposal
 from gpcalib.planning.forecast.quadrature import solve_by_quadrature
 from gpcalib.planning.forecast.replicates import Replicates, simulate
 from gpcalib.planning.forecast.shared_nodes import replicates_to_repay_nodes, solve_on_shared_nodes
-from gpcalib.planning.forecast.surrogate import surrogate_of
 from gpcalib.planning.forecast.tempering import solve_by_tempering, tempering_work
 from gpcalib.planning.knowledge import Experiment, Subset
 
@@ -73,7 +73,7 @@ def simulate_and_solve(
         solver = solve_by_quadrature if len(model.free) == 1 and not targets else solve_by_tempering
         return solver(batch, substream(seed, 1)).outcomes._replace(weight=weight)
 
-    batch = batch._replace(surrogate=surrogate_of(experiment, likelihood))
+    batch = batch._replace(surrogate=surrogate_of(likelihood, experiment.draw(DRAWS, 0)))
     return _solve_fully(batch, seed, is_controlled)._replace(weight=weight)
 
 

@@ -1,4 +1,4 @@
-"""Tempering without the emulator's covariance, which costs the most and often matters the least."""
+"""Doing without the emulator's covariance, which costs the most and often matters the least."""
 
 from torch import Tensor
 
@@ -8,19 +8,21 @@ from gpcalib.model.likelihood import Likelihood
 from gpcalib.model.priors import Values
 from gpcalib.numerics.batching import in_chunks
 from gpcalib.numerics.random import Stream
-from gpcalib.planning.knowledge import Experiment
 
-__all__ = ["surrogate_of"]
+__all__ = ["DRAWS", "surrogate_of"]
 
-_DRAWS = 64
+DRAWS = 64
 _MOST_DRAWS, _LARGEST_ERROR = 0.75, 0.4  # nats; weights that vary so much keep 85% of the particles
 
 
-def surrogate_of(experiment: Experiment, likelihood: Likelihood) -> Likelihood | None:
-    """With that covariance held at its average, if it then scores simulated data nearly alike."""
-    if experiment.model.emulator.exact:
+def surrogate_of(likelihood: Likelihood, values: Values) -> Likelihood | None:
+    """With that covariance held at its average, if it then scores simulated data nearly alike.
+
+    Args:
+        values: `DRAWS` of the unknowns.
+    """
+    if likelihood.model.emulator.exact:
         return None
-    values = experiment.draw(_DRAWS, 0)
     cheap = likelihood.holding(average_emulator(likelihood, values["theta"]).covariance)
 
     def error(own: Values, scores: Tensor) -> Tensor:
@@ -28,6 +30,6 @@ def surrogate_of(experiment: Experiment, likelihood: Likelihood) -> Likelihood |
         y = exact.sample(scores)
         return (exact.log_prob(y) - cheap.gaussian(own).log_prob(y)).sum(-1)
 
-    scores = Stream(0, experiment.model.device).normal(_DRAWS, *likelihood.layout.entries.shape)
+    scores = Stream(0, likelihood.model.device).normal(DRAWS, *likelihood.layout.entries.shape)
     errors = in_chunks(error, cost.chunk(likelihood), values, scores)
     return cheap if errors.abs().quantile(_MOST_DRAWS) < _LARGEST_ERROR else None

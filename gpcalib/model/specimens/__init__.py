@@ -1,0 +1,1 @@
+"""Parameters that differ between specimens, about a common mean."""
