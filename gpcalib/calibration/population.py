@@ -1,9 +1,7 @@
 """Calibrating a population of specimens: its Pyro program, and how hard that must work."""
 
-import copy
-import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import pyro
 import torch
@@ -20,17 +18,19 @@ from gpcalib.model.specimens.marginal import Effort, Marginal
 from gpcalib.model.specimens.pieces import Pieces, Specimens
 from gpcalib.numerics.batching import chunk_size, in_chunks, select
 from gpcalib.numerics.errors import ConvergenceError
+from gpcalib.numerics.linalg import eye_like
 from gpcalib.numerics.optimise import minimise
 from gpcalib.numerics.parallel import LIBRARY_LOCK
-from gpcalib.numerics.random import Stream
+from gpcalib.numerics.random import Stream, sobol_normal
 
 __all__ = ["PopulationProgram"]
 
 _EFFORTS = Effort(1, 1), Effort(2, 1), Effort(2, 8), Effort(3, 32), Effort(4, 128), Effort(6, 512)
-_CHECKED_DRAWS = 48
+_CHECKED_DRAWS, _REFERENCE = 48, 3  # the second is the least level that judges another
+_UNEVEN = 1.5  # the most that its weights may cut an effective sample size
 _SHIFT = 0.15  # in posterior sds: the most that a greater effort may move any reported unknown
 _MEMORY = 1.0, 2.5  # log-normal, in steps between readings: the length scale of long series' noise
-_SETTLINGS, _REACH = 3, 6.0
+_SETTLINGS, _REACH, _STEP = 3, 6.0, 1e-4
 _CANDIDATES = 16
 
 
@@ -90,6 +90,17 @@ class PopulationProgram(Program):
         for _ in range(_SETTLINGS):
             z = minimise(objective, z, -reach, reach, tolerance=0.05, max_evaluations=30)[0]
             self.marginal.settle(self.unknowns.decode(z)[0], _EFFORTS[1])
+            self.marginal.curves = self.marginal.stored.mean
+        # Laplace's approximation about the mode shows what effort the sampling will need.
+        moved = z + _STEP * eye_like(z)
+        hessian = (
+            in_chunks(objective, self.chunk, moved, moved)[1] - objective(z, z)[1]
+        ).nan_to_num(0, 0, 0) / _STEP
+        curvature, axes = torch.linalg.eigh((hessian + hessian.mT) / 2)
+        scores = sobol_normal(_CHECKED_DRAWS, z.shape[-1], 0).to(z)
+        z = z + (scores * curvature.clamp_min(1).rsqrt()) @ axes.mT
+        level = self._enough(self.unknowns.decode(z)[0], range(2))
+        self._take(2 if level is None else level)
 
     def sites(self) -> Values:
         values = self._sample_unknowns()
@@ -113,30 +124,28 @@ class PopulationProgram(Program):
             values
         )
 
+    def _enough(self, rows: Values, levels: range) -> int | None:
+        """The first level of effort at which far more would hardly reweight some draws."""
+        z = Unknowns({name: self.unknowns.priors[name] for name in self.reported}).encode(rows)
+        z, at = (
+            (z - z.mean(0)) / z.std(0),
+            cache(lambda level: self._log_prob(rows, _EFFORTS[level])),
+        )
+        for level in levels:
+            gap = (at(max(_REFERENCE, level + 1)) - at(level)).nan_to_num(0, 9, -9)
+            weight = (gap - gap.median()).clamp(-3, 3).softmax(0)
+            if (weight @ z).abs().max() < _SHIFT and weight.square().sum() * len(z) < _UNEVEN:
+                return level
+        return None
+
     def is_accurate(self, draws: Values) -> bool:
-        """Whether far more effort would hardly reweight these draws. If not, take enough."""
+        """Whether the effort was enough for these draws. If not, take more."""
         rows = self.of_draws(draws)
         rows = select(rows, slice(None, None, max(1, len(rows["theta"]) // _CHECKED_DRAWS)))
-        z = Unknowns({name: self.unknowns.priors[name] for name in self.reported}).encode(rows)
-        z = (z - z.mean(0)) / z.std(0)
-
-        def is_close(one: Tensor, other: Tensor) -> bool:
-            gap = (one - other).nan_to_num(-math.inf, neginf=-math.inf)
-            weight = (gap - gap.median()).clamp(-3, 3).nan_to_num().softmax(0)
-            return bool((weight @ z).abs().max() < _SHIFT and weight.square().sum() * len(z) < 1.5)
-
-        def at(level: int) -> Tensor:
-            return self._log_prob(rows, _EFFORTS[level])
-
-        used, above = at(self.level), min(max(3, self.level + 1), len(_EFFORTS) - 1)
-        if is_close(at(above), used):
-            return True
-        self.marginal = copy.copy(self.marginal)  # a twin of this program keeps the old one
-        self.marginal.settle(select(rows, z.square().sum(-1).argmin()[None]), _EFFORTS[above])
-        for level in range(self.level + 1, len(_EFFORTS) - 1):
-            if is_close(at(max(3, level + 1)), at(level)):
-                self._take(level)
-                return False
+        if (level := self._enough(rows, range(self.level, len(_EFFORTS) - 1))) is not None:
+            was_enough = level == self.level
+            self._take(level)
+            return was_enough
         raise ConvergenceError(
             "the specimens' own parameters could not be integrated out: each one's measurements "
             "leave several modes or a bent ridge. Let fewer of them vary, or measure each more"
@@ -144,10 +153,9 @@ class PopulationProgram(Program):
 
     def with_specimens(self, draws: Values, stream: Stream) -> Values:
         """Add each specimen's `scores`, the `common` errors, and θ without the drift's shift."""
-        steps, nodes = _EFFORTS[self.level]
-        effort, rows = Effort(steps, max(nodes, 8)), self.of_draws(draws)
+        effort, rows = _EFFORTS[self.level], self.of_draws(draws)
         # Each row's random numbers must not depend on the chunks, so these have a fixed size.
-        size = max(1, 2**19 // self.marginal.held(effort))
+        size = max(1, 2**19 // self.marginal.held(effort._replace(nodes=max(effort.nodes, 32))))
         draw: Callable[[Values], tuple[Tensor, Tensor]] = partial(
             self.marginal.draw, effort=effort, stream=stream
         )

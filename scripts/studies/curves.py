@@ -49,23 +49,33 @@ def one_log(seed):
     correlation = (0.9, 0.99, 0.998)[seed % 3]
     model, theta, x, y = noisy_log(seed, 20_000, correlation)
     rows = judged(posterior := gc.calibrate(model, x, y, **QUICK), theta)
-    if correlation > 0.9 and seed < 45:
-        thinned = judged(gc.calibrate(model, x[::10], y[::10], **QUICK), theta)
-        rows = [
-            row | {"thinned": other["sd"] / row["sd"]}
-            for row, other in zip(rows, thinned, strict=True)
-        ]
     share = posterior.learned_noise()["correlated_share"].max()
-    return [row | {"omitted": seed % 2 == 1, "found": share > 0.5} for row in rows]
+    return [row | {"omitted": seed % 2 == 1, "found": bool(share > 0.5)} for row in rows]
 
 
 def logs(options):
-    """Default intervals on 100 logs of 20,000 points, and on a tenth of the slow ones' points."""
+    """Default intervals on 100 logs of 20,000 points."""
     found = resumable(one_log, [(seed,) for seed in range(100)], options, "logs")
     averages = {"covered": "mean", "width": "median", "found": "mean", "seconds": "median"}
     show(found.groupby("omitted").agg(averages | {"key": "size"}))
-    print("Covered:", found["covered"].mean(), "\nThinned sd over the whole log's:")
-    show(found["thinned"].describe(percentiles=[0.1, 0.5, 0.9]))
+    print("Covered:", found["covered"].mean())
+
+
+def one_thinning(seed):
+    model, theta, x, y = noisy_log(seed, 20_000, 0.998)
+    whole, thinned = (
+        pd.DataFrame(judged(gc.calibrate(model, x[::k], y[::k], ess=6400, progress=False), theta))
+        for k in (1, 10)
+    )
+    return (thinned[["sd", "width"]] / whole[["sd", "width"]]).to_dict("records")
+
+
+def thinning(options):
+    """A tenth of a log's points against them all, where the noise has a memory of 500."""
+    found = resumable(
+        one_thinning, [(seed,) for seed in range(2 * len(CURVED))], options, "thinning"
+    )
+    show(found[["sd", "width"]].describe(percentiles=[0.1, 0.5, 0.9]))
 
 
 def log_growth(options):
@@ -112,7 +122,7 @@ def layouts(options):
 
 
 def one_population(seed):
-    """Up to two parameters vary, by 3–10% of their ranges. Every other trial has no δ in its model."""
+    """Up to two parameters vary, by 3–10% of their ranges. Half the models have no δ."""
     law, _, x, _ = truth_of(seed, 6, 0)
     rng, (low, high) = np.random.default_rng(seed), np.array([*law.parameters.values()]).T
     count, v = rng.integers(10, 41), min(2, len(low))
@@ -182,7 +192,7 @@ def titanium(options):
 
 
 if __name__ == "__main__":
-    parts = logs, log_growth, layouts, populations, titanium
+    parts = logs, thinning, log_growth, layouts, populations, titanium
     command_line(
         __doc__, {part.__name__: part for part in parts}, trials=(60, "of layouts or populations")
     )

@@ -138,8 +138,7 @@ class CurveEmulator(LogScaleEmulator):
         share = (
             own + scale * self.scores.fits[band].process.nugget
         ) * self.scores.recipe.stochastic
-        usual = (self.expansion.errors.square().sum(-1) + self.expansion.leftover).mean(0)
-        return self._in_units(share * usual)
+        return self._in_units(share * self.expansion.variance.mean(0))
 
     def summary(self) -> pd.DataFrame:
         """Each component's share of the curves' variance, and its score's hyperparameters."""
@@ -150,10 +149,10 @@ class CurveEmulator(LogScaleEmulator):
 
     def cross_validate(self) -> CrossValidation:
         """Leave out each run in turn, keeping the basis. There is a row for each point of each."""
-        (basis, shapes, leftover, reliability), y = self.expansion, self.curves.y
+        (basis, _, _, reliability), y = self.expansion, self.curves.y
         flat = basis.permute(2, 1, 0).flatten(1)
         errors, factor = held_out(self.scores, flat, y.flatten(1), reliability)
-        variance = factor[:, None, None] * (shapes.square().sum(-1) + leftover)
+        variance = factor[:, None, None] * self.expansion.variance
         rows = y.mT.flatten(0, 1), errors.view_as(y).mT.flatten(0, 1), variance.flatten(0, 1)
         return self._validation(*rows)
 

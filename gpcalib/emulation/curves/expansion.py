@@ -37,6 +37,11 @@ class Expansion(NamedTuple):
     leftover: Tensor  # points x m: the variance beyond those
     reliability: Reliability
 
+    @property
+    def variance(self) -> Tensor:
+        """Of the held-out errors as a rule, `points x m`."""
+        return self.errors.square().sum(-1) + self.leftover
+
 
 def expand(
     runs: Training,

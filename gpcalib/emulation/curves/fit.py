@@ -9,14 +9,16 @@ from torch import Tensor
 from gpcalib.data.columns import NOT_POSITIVE, Outputs, Space
 from gpcalib.data.tables import Table
 from gpcalib.emulation.curves.emulator import CurveEmulator, Curves
-from gpcalib.emulation.curves.expansion import expand
+from gpcalib.emulation.curves.expansion import Expansion, expand
 from gpcalib.emulation.curves.reading import CurveTables
 from gpcalib.emulation.failures import refuse_failures
 from gpcalib.emulation.gp.estimation import Recipe, Training
+from gpcalib.emulation.gp.fitted import FittedEmulator
 from gpcalib.emulation.log_scales import Labels, spans_decades
 
 __all__ = ["fit_curves", "with_reached_points"]
 
+_GAIN = 0.5  # nats for each value, for a logarithm, which extrapolates worse
 _LEAST_RUNS = 4  # that must reach a point
 
 
@@ -61,13 +63,30 @@ def fit_curves(
         lowest = int(y[:, response].nan_to_num(1).amin(0).argmin())
         table = _at(tables, [(response, lowest)])
         table.refuse(table.values <= 0, NOT_POSITIVE)
-    if choose_logs:
-        log = [name for j, name in enumerate(names) if spans_decades(y[:, j].flatten())]
-    outputs = Outputs.spanning(names, y.mT.flatten(0, 1), log)
-    runs = Training(x, theta, outputs.to_unit(y.mT).mT.contiguous())
-    scores, expansion = expand(runs, (others, parameters), recipe, names[0], on_done)
+
+    def fitted(
+        some: list[int], log: list[str]
+    ) -> tuple[Outputs, Tensor, FittedEmulator, Expansion]:
+        own = y if len(some) == len(names) else y[:, some]
+        outputs = Outputs.spanning(tuple(names[j] for j in some), own.mT.flatten(0, 1), log)
+        runs = Training(x, theta, outputs.to_unit(own.mT).mT.contiguous())
+        return outputs, runs.y, *expand(runs, (others, parameters), recipe, names[0], on_done)
+
+    def log_sds(response: int, log: list[str]) -> Tensor:
+        """Of each point's held-out errors, in the user's units."""
+        outputs, _, _, expansion = fitted([response], log)
+        stretch = outputs.stretch(y[:, response, :, None])[..., 0].log().nanmean(0)
+        return expansion.variance[:, 0].log() / 2 + stretch
+
+    for j, name in enumerate(names if choose_logs else ()):
+        if (
+            spans_decades(y[:, j].flatten())
+            and (log_sds(j, []) - log_sds(j, [name])).median() > _GAIN
+        ):
+            log.append(name)
+    outputs, standardised, scores, expansion = fitted(list(range(len(names))), log)
     space = others.joined(replace(along, strict=along.names), tables.inputs)
-    curves = Curves(along.to_unit(tables.grid.values), runs.y)
+    curves = Curves(along.to_unit(tables.grid.values), standardised)
     return CurveEmulator(Labels(space, parameters, outputs), curves, scores, expansion, recipe.log)
 
 

@@ -20,9 +20,20 @@ def completed(y: Tensor, design: Tensor) -> tuple[Tensor, Tensor]:
     Each point is regressed on the points that more runs have, and on the `design`. For runs that
     stop early, that is the maximum likelihood answer of a Gaussian model (Anderson 1957).
     """
-    missing, variance = y.isnan(), torch.zeros_like(y[0])
+    missing = y.isnan()
     if not missing.any():
-        return y, variance
+        return y, torch.zeros_like(y[0])
+    # Errors grow from one point to the next, and the runs that stop are often unlike the rest. So
+    # they are measured by how the answer changes when only half the runs teach it.
+    rank = ((design - 0.5).square().mean(-1) + missing.sum(-1)).argsort().argsort()
+    full, squares = _filled(y, design, rank >= 0), torch.zeros_like(y[0])
+    for half in (rank % 2 == 0, rank % 2 == 1):
+        squares += _filled(y, design, half).sub_(full).square_().sum(0) / 2
+    return full, squares / missing.sum(0).clamp_min(1)
+
+
+def _filled(y: Tensor, design: Tensor, teaching: Tensor) -> Tensor:
+    missing = y.isnan()
     y, known = y.clone(), ~missing.any(0)
     patterns, pattern = distinct_rows(missing.mT)
     members = pattern.argsort().split(pattern.bincount().tolist())
@@ -34,10 +45,12 @@ def completed(y: Tensor, design: Tensor) -> tuple[Tensor, Tensor]:
             features = _features(y[:, known & ~own], design)
             for number in tier.tolist():
                 points, absent = members[number], patterns[number]
-                filled, variance[points] = _regress(features, y[:, points], absent)
-                y[absent.nonzero(), points] = filled
+                seen = ~absent & (teaching | ((~absent & teaching).sum() < 2))
+                y[absent.nonzero(), points] = _regress(
+                    features[seen], y[:, points][seen], features[absent]
+                )
             known |= own
-    return y, variance
+    return y
 
 
 def _features(y: Tensor, design: Tensor) -> Tensor:
@@ -48,19 +61,13 @@ def _features(y: Tensor, design: Tensor) -> Tensor:
     return torch.cat(parts, -1)
 
 
-def _regress(features: Tensor, y: Tensor, absent: Tensor) -> tuple[Tensor, Tensor]:
-    """By the ridge that best predicts each run from the others, with the predictions' variance."""
-    features, level = features - features[~absent].mean(0), y[~absent].mean(0)
-    y, (left, singular, right) = y[~absent] - level, torch.linalg.svd(features[~absent], False)
+def _regress(features: Tensor, y: Tensor, new: Tensor) -> Tensor:
+    """At `new` features, by the ridge that best predicts each run from the others."""
+    centre, level = features.mean(0), y.mean(0)
+    y, (left, singular, right) = y - level, torch.linalg.svd(features - centre, False)
     inverse, projected = 1 / (singular.square() + _RIDGES.to(y)[:, None]), left.mT @ y
-    kept = inverse * singular.square()
+    kept, sample = inverse * singular.square(), slice(None, None, 1 + y.shape[-1] // 64)
     leverage = kept @ left.square().mT + 1 / len(y)
-    sample = slice(None, None, 1 + y.shape[-1] // 64)
     residuals = y[:, sample] - (left * kept[:, None]) @ projected[:, sample]
     best = (residuals / (1 - leverage[..., None]).clamp_min(1e-9)).square().mean((1, 2)).argmin()
-    errors = (y - (left * kept[best]) @ projected) / (1 - leverage[best, :, None]).clamp_min(1e-9)
-    reach = features[absent] @ right.mT
-    # Runs that stop early are often unlike the rest, and so are predicted less well than those.
-    growth = (1 + reach.square() @ inverse[best]).mean() * (1 - leverage[best]).mean()
-    filled = level + (reach * singular * inverse[best]) @ projected
-    return filled, errors.square().mean(0) * growth.clamp_min(1)
+    return level + ((new - centre) @ right.mT * singular * inverse[best]) @ projected

@@ -5,6 +5,7 @@ the specimens share. Laplace's approximation there can be corrected by importanc
 specimen. So the cost is linear in the specimens, and no sampler sees their parameters.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -24,6 +25,8 @@ from gpcalib.numerics.random import Stream, sobol_normal
 
 __all__ = ["Effort", "Marginal"]
 
+_WIDENING = 2.0  # sds are stretched by this more, over the root of the varying parameters
+_DRAWN_FROM = 8, 48  # nodes: where Laplace's approximation serves, and where it does not
 _TRIED, _FIRST_STEPS = 128, 20
 _LOOSE = 0.3  # in the prior's ranges: the scatter that the specimens' first fits allow
 
@@ -89,6 +92,7 @@ class Marginal:
         self.grid = Grid(model.emulator, pieces.x, pieces.responses)
         self.typical = {name: prior.typical for name, prior in model.priors.items()}
         self.stored = self._linearise(self.typical, self._first_fits(theta)[None])
+        self.curves = self.stored.mean  # to which any proportional noise is held
 
     def held(self, effort: Effort) -> int:
         """Roughly how many numbers one evaluation holds at once."""
@@ -163,7 +167,7 @@ class Marginal:
 
     def _problem(self, values: Values) -> _Problem:
         pieces = self.pieces
-        weight = self.noise_variance(values, self.stored.mean).rsqrt() * pieces.valid
+        weight = self.noise_variance(values, self.curves).rsqrt() * pieces.valid
         noise = _Noise(weight, None, None)
         if pieces.gaps is not None:
             kept = (-pieces.gaps / values["noise_memory"].unsqueeze(-1)).exp()
@@ -222,7 +226,8 @@ class Marginal:
     def log_prob(self, values: Values, effort: Effort) -> Tensor:
         """Up to a constant. Steps that have not converged can only lower it."""
         mode = self._mode(problem := self._problem(values), effort)
-        log_weight = self._weigh(problem, mode, mode.common.mean, self._nodes(effort.nodes))[1]
+        nodes, log_share = _widened(self._nodes(effort.nodes), effort.nodes > 1)
+        log_weight = self._weigh(problem, mode, mode.common.mean, nodes)[1] + log_share
         total = (log_weight.logsumexp(-1) - mode.own.half_log_det).sum(-1)
         total = total - mode.common.half_log_det - mode.common.mean.square().sum(-1) / 2
         total = total + problem.noise.weight.where(self.pieces.valid, 1.0).log().sum((1, 2))
@@ -232,7 +237,7 @@ class Marginal:
         """In opposite pairs, and other ones for each specimen so that their errors average out."""
         shape = self.pieces.count, max(1, count // 2), len(self.scatter.positions)
         half = sobol_normal(shape[0] * shape[1], shape[2], 0).to(self.basis).view(shape).mT
-        return torch.cat([half, -half], -1) if count > 1 else 0 * half
+        return torch.stack([half, -half], -1).flatten(-2) if count > 1 else 0 * half
 
     def settle(self, values: Values, effort: Effort) -> None:
         """Store the linearisation at the specimens' modes, for one row of values."""
@@ -248,9 +253,11 @@ class Marginal:
             mode.common.mean
             + mode.common.unwhiten(stream.normal(*mode.common.mean.shape, 1))[..., 0]
         )
-        scores, log_weight = self._weigh(
-            problem, mode, common, stream.normal(*mode.own.mean.shape, effort.nodes)
-        )
+        is_wide = effort.nodes > 1
+        count = max(effort.nodes, _DRAWN_FROM[is_wide])
+        nodes, log_share = _widened(stream.normal(*mode.own.mean.shape, count), is_wide)
+        scores, log_weight = self._weigh(problem, mode, common, nodes)
+        log_weight = log_weight + log_share
         chosen = stream.resample(log_weight.clamp_min(-1e300), 1).unsqueeze(-2)
         return scores.take_along_dim(chosen, -1)[..., 0], (problem.root @ common.unsqueeze(-1))[
             ..., 0
@@ -263,3 +270,15 @@ class Marginal:
         mean = mean + (self.basis @ common[:, None, :, None]).squeeze(-1)
         white = noise((pieces.y - mean).where(pieces.valid, 0.0).unsqueeze(-1)).squeeze(-1)
         return pieces.y - white / noise.weight, 1 / noise.weight
+
+
+def _widened(nodes: Tensor, is_wide: bool) -> tuple[Tensor, Tensor]:
+    """Half the standard normal nodes stretched, for long tails, and the log weights that undo it.
+
+    Those sum to one, so the result stays exact for a linear simulator.
+    """
+    size, count = nodes.shape[-2:]
+    stretch = 1 + _WIDENING * is_wide / size**0.5
+    nodes = nodes * torch.where(torch.arange(count).to(nodes) < count / 2, 1.0, stretch)
+    wide = nodes.square().sum(-2) * (1 - stretch**-2) / 2 - size * math.log(stretch)
+    return nodes, (-torch.nn.functional.softplus(wide)).log_softmax(-1)

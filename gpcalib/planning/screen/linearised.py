@@ -30,7 +30,10 @@ def require_slopes(knowledge: Knowledge, *, of_inputs: bool = False) -> None:
         emulator.input_space.names + knowledge.model.parameters,
     )
     for column in [*range(inputs * of_inputs), *(inputs + i for i in knowledge.model.free)]:
-        if emulator.steps.error[column] > _SLOPE_ERROR:
+        if (
+            emulator.steps.error[column] > _SLOPE_ERROR
+            and names[column] not in emulator.input_space.levels
+        ):
             raise ValueError(
                 f"source is too rough to have a slope in {names[column]!r}: at the best step, its "
                 f"finite differences vary by {emulator.steps.error[column]:.0%}. Use "
