@@ -2,7 +2,7 @@
 
     python curve_peers.py JOB FOLDER
 
-It needs the `benchmark` extra and not gpcalib. Each peer keeps its defaults.
+It needs the `benchmark` extra and not gpcalib. The emulators keep their defaults.
 """
 
 import json
@@ -14,6 +14,8 @@ import numpy as np
 import pandas as pd
 
 NOISE_SD = 0.12  # K, for `uvic_climate` without a discrepancy
+PTLMC = {"sampler": "PTLMC", "theta0": None, "verbose": False, "nSamples": 6400}
+PTLMC |= {"nChains": 16, "samplesPerChain": 400, "nTemperatures": 32, "maxTemperature": 30}
 
 
 def read_curves(folder):
@@ -77,17 +79,12 @@ def tempering(theta, curves, grid, measured):
             return rng.uniform(low, high, (count, len(low)))
 
     began, variance = time.process_time(), np.full(len(grid), NOISE_SD**2)
+    data = {"x": grid[:, None], "y": measured[:, 1], "yvar": variance}
     found = calibrator(
-        fitted,
-        measured[:, 1],
-        grid[:, None],
-        Prior,
-        variance,
-        "directbayeswoodbury",
-        {"sampler": "PTLMC"},
+        **data, thetaprior=Prior, args=PTLMC, emu=fitted, method="directbayeswoodbury"
     )
     seconds, draws = time.process_time() - began, found.info["thetarnd"]
-    ess = float(effective_sample_size(draws[None]).min())
+    ess = float(effective_sample_size(draws.reshape(PTLMC["nChains"], -1, len(low))).min())
     return {"seconds": seconds, "ess": ess, "CS": draws[:, 1].mean(), "sd": draws[:, 1].std()}
 
 

@@ -21,9 +21,9 @@ from scripts.studies.runner import command_line, show
 CRACK_RANGES = {"lnC": (-11, -7.5), "m": (2.8, 4.2)}
 
 
-def timed(call):
+def timed(call, *arguments, **options):
     began = time.process_time()
-    return call(), time.process_time() - began
+    return call(*arguments, **options), time.process_time() - began
 
 
 def peer(options, job, name):
@@ -44,7 +44,7 @@ def emulators(options):
     for name in ("uvic_climate", "cu_flyer"):
         theta, curves, grid, _ = read_curves(options.data / name)
         kept, held = held_out_split(len(theta))
-        emulator, seconds = timed(lambda: fit(theta[kept], curves[kept], grid))  # noqa: B023
+        emulator, seconds = timed(fit, theta[kept], curves[kept], grid)
         found = emulator.posterior(
             torch.tensor(np.c_[np.tile(grid, len(held)), theta[held].repeat(len(grid), 0)])
         )
@@ -68,9 +68,7 @@ def climate(options):
         ("default", {}),
         ("no discrepancy", {"discrepancy": None, "noise_sd": NOISE_SD}),
     ):
-        found, seconds = timed(
-            lambda: gc.calibrate(gc.CalibrationModel(emulator, **stated), *measured.T)
-        )
+        found, seconds = timed(gc.calibrate, gc.CalibrationModel(emulator, **stated), *measured.T)
         rows[name] = {
             "seconds": seconds,
             "ess": float(found.ess.min()),
@@ -110,7 +108,7 @@ def cracks(options):
     )
     for name, stated in (("default", {}), ("no discrepancy", {"discrepancy": None})):
         model = gc.CalibrationModel(emulator, varying=list(CRACK_RANGES), **stated)
-        found, seconds = timed(lambda: gc.calibrate(model, table, specimens="specimen", ess=400))  # noqa: B023
+        found, seconds = timed(gc.calibrate, model, table, specimens="specimen", ess=400)
         print(f"{name}: {seconds:.1f} s\n{found}\n", flush=True)
     data = (
         torch.tensor(c)
@@ -135,16 +133,13 @@ def cracks(options):
     reported = torch.cat([draws["mean"], draws["sd"], draws["root"][:, 1, :1]], -1)
     warm_up, sampling = clock[options.draws - 1] - began, clock[-1] - clock[options.draws - 1]
     ess = float(effective_sample_size(reported[None]).min())
-    print(
-        f"NUTS: {warm_up:.0f} s of warm-up, then {sampling:.0f} s for an effective size of {ess:.0f}"
-    )
-    print(
-        f"So {warm_up + sampling * 400 / ess:.0f} s for 400. Means: {reported.mean(0).numpy().round(4)}"
-    )
+    print(f"NUTS: {warm_up:.0f} s to warm up, {sampling:.0f} s for an ESS of {ess:.0f}")
+    print(f"So {warm_up + sampling * 400 / ess:.0f} s for 400. Means: {reported.mean(0).numpy()}")
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    loaded = [getattr(gc, name) for name in gc.__all__]  # so that no timing includes an import
     command_line(
         __doc__ + " All the parts need --data.",
         {part.__name__: part for part in (emulators, climate, cracks)},
