@@ -71,11 +71,14 @@ def condense(model: CalibrationModel, tables: Tables) -> Condensed | None:
     if len(row) > MAX_READINGS:
         raise ValueError(f"y has {len(row)} values, and the limit is {MAX_READINGS}")
     setting, known = distinct_rows(tables.x)[1][row], tables.noise_sd[row, response].isfinite()
+    known |= model.noise.is_fixed[response]
     pool = 2 * response + known
     is_long = torch.bincount((pool * len(row) + setting).unique() // len(row)) > LONG
     pools = [pool == number for number in is_long.nonzero()[:, 0]]
     for rest in (~is_long[pool] & known, ~is_long[pool] & ~known):
-        pools += [rest] * (len(response[rest].unique()) > MANY_RESPONSES)
+        # Columns share their noise only if they are points of a curve.
+        if len(response[rest].unique()) > MANY_RESPONSES and model.local.along_curve is not None:
+            pools.append(rest)
     left, parts = torch.ones_like(known), []
     for members in pools:
         if part := _condense_pool(model, tables, row[members], response[members]):
