@@ -56,7 +56,7 @@ def calibration_program(
     if specimens is None:
         return Program(model, tables, method)
     check_choice(method, ["bayes"], "method, with specimens,")
-    return PopulationProgram(model, tables, read_specimens(specimens, x, rows))
+    return PopulationProgram(model, tables, read_specimens(specimens, (x, y), rows))
 
 
 @torch.inference_mode(False)
@@ -90,7 +90,7 @@ def calibrate(
         noise_covariance: the known covariance of the errors, in place of any other noise. A matrix
             over `y`'s values, taken row by row or labelled like `y.stack()`; or over its columns,
             for each row alike; or a mapping from some responses to matrices over the rows.
-        specimens: for a model with `varying`, a label for each row, or the name of x's column of
+        specimens: for a model with `varying`, a label for each row, or the name of a column of
             them. The result is then a `PopulationPosterior`.
         sampler: `"chains"`, Pyro's `"nuts"`, or `"quadrature"` for up to three parameters.
         ess: the least effective sample size for every parameter.

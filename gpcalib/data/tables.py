@@ -19,6 +19,7 @@ __all__ = [
     "TableLike",
     "align",
     "by_name",
+    "is_named",
     "named",
     "own_columns",
     "read_columns",
@@ -137,6 +138,11 @@ def read_matrix(data: TableLike, names: Sequence[str], argument: str) -> Tensor:
     if len(table.values) != len(names):
         raise ValueError(f"{argument} has {len(table.values)} rows, but needs {len(names)}")
     return table.values.cpu()
+
+
+def is_named(data: TableLike) -> bool:
+    """Whether its columns carry names."""
+    return data is not None and _as_frame(data, "x", ())[1]
 
 
 def own_columns(source: TableLike, table: Table) -> Sequence[str]:

@@ -13,6 +13,7 @@ from gpcalib.data.tables import (
     Table,
     TableLike,
     align,
+    is_named,
     own_columns,
     read_columns,
     read_per_cell,
@@ -68,6 +69,10 @@ def read_measurements(
 ) -> tuple[Tables, Table]:
     """Without the empty rows, and then `y` with them."""
     emulator = model.emulator
+    if y is None and not is_named(x):
+        raise ValueError(
+            "y is missing; it may be left out only if x's columns name the responses too"
+        )
     y, noise_sd = spread_out(x if y is None else y, emulator.responses, noise_sd)
     table = read_columns(y, emulator.responses, "y", subset=True)
     settings = emulator.input_space.read(x, "x", rows=len(table.values))

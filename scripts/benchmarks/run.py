@@ -125,7 +125,7 @@ def against_the_beam(options):
 
 
 def everyday(options):
-    """CPU seconds on one thread, beside another version's if `--other-python` has one."""
+    """CPU seconds on one thread, beside another version's if `--other_python` has one."""
     if options.data is None:
         return print("Skipped: give --data.")
     script, rows = Path(__file__).with_name("everyday.py"), {}
@@ -269,9 +269,15 @@ def growth(options):
 
 
 def limits(options):
-    """The most dependent measurements that a calibration and a forecast accept."""
-    sizes = {"calibrate": {"settings": 500}, "preposterior": {"settings": 250, "replicates": None}}
-    each_in_its_own_process({(name, "at the limit"): (name, own) for name, own in sizes.items()})
+    """The most dependent measurements that are accepted. A known covariance stops condensing."""
+    for settings, name in ((500, "calibrate"), (250, "preposterior")):
+        w = Workload(settings=settings)
+        data = w.y if name == "calibrate" else w.pair
+        sd = torch.as_tensor(w.noise_sd, dtype=torch.float64).expand(4)[:2]
+        known = {n: s**2 * torch.eye(settings).double() for n, s in zip(w.pair, sd, strict=True)}
+        call = partial(getattr(gc, name), w.model, w.x, data, noise_covariance=known)
+        seconds = timed(call, time.process_time)[1]
+        print(f"{name}: {seconds:.0f} CPU seconds, peak {peak_megabytes():.0f} MB", flush=True)
 
 
 def hot_loops(options):

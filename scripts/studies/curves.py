@@ -117,8 +117,10 @@ def layouts(options):
     """The same 60-point curves, held in three ways. Half the trials omit physics of 3%."""
     found = resumable(one_layout, [(seed,) for seed in range(options.trials)], options, "layouts")
     show(found.groupby("layout").agg({"covered": "mean", "width": "median", "key": "size"}))
-    sds = found.pivot_table("sd", ["key", "parameter"], "layout")
-    show(sds.div(sds["gridded"], axis=0).describe(percentiles=[0.1, 0.5, 0.9]))
+    for figure in ("sd", "width"):
+        each = found.pivot_table(figure, ["key", "parameter"], "layout")
+        print(f"Each {figure} over the gridded one")
+        show(each.div(each["gridded"], axis=0).describe(percentiles=[0.1, 0.5, 0.9]))
 
 
 def one_population(seed):

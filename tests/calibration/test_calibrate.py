@@ -109,7 +109,7 @@ def test_many_dimensions_use_trajectories(monkeypatch):
     problem = Linear(20, m=6, n=8, correlation=0)
     y = problem.measure(problem.x)
     kernel = gc.ManyChains(gc.calibration_program(problem.model, problem.x, y), copies=8)
-    monkeypatch.setattr(chains, "_MAX_JUMPS", 0)
+    monkeypatch.setattr(chains, "_AMPLE_RATE", 2)
     mcmc = pyro.infer.MCMC(kernel, 30, 10, disable_progbar=True)
     mcmc.run()
     assert kernel.chains.steering
@@ -336,12 +336,8 @@ def test_a_prior_a_little_past_the_runs_is_ordinary(beam_emulator):
     close(model.prior_covariance, [[170**2 / 12]], 1e-6)
 
 
-def test_oversized_experiments_are_refused_at_once(beam_model):
-    with pytest.raises(ValueError, match="the limit is 3000"):
-        gc.calibrate(beam_model, np.linspace(1300, 2300, 2000), np.zeros((2000, 6)))
-
-
-def test_a_calibration_that_would_take_hours_is_refused_at_once():
-    problem = Linear(1, m=2, n=501)
-    with pytest.raises(ValueError, match=r"1002 distinct measurements .* for sampling is 1000"):
-        gc.calibrate(problem.model, problem.x, np.zeros((501, 2)))
+@pytest.mark.parametrize(("m", "words"), [(40, "the limit is 3000"), (13, "for sampling is 1000")])
+def test_oversized_experiments_are_refused_at_once(m, words):
+    problem = Linear(1, m=m, n=80)
+    with pytest.raises(ValueError, match=f"{80 * m} distinct measurements .* {words}"):
+        gc.calibrate(problem.model, problem.x, np.zeros((80, m)))

@@ -80,6 +80,11 @@ def test_bad_categories():
         )
     with pytest.raises(ValueError, match="'load', row 0 is '3 kN', not a number"):
         fit(RUNS.assign(load="3 kN"))
+    other = function_model(
+        lambda x, t: t, {"k": (0, 1)}, ["sag"], {"metal": ["steel", "lead", "brass"]}
+    )
+    with pytest.raises(ValueError, match="must have the emulator's levels of 'metal'"):
+        gc.CalibrationModel(fit(), discrepancy=gc.Discrepancy(rivals=[other.emulator]))
     with pytest.raises(ValueError, match="45 different labels"):
         fit(RUNS.assign(metal=[f"run {i}" for i in range(45)]))
 
@@ -101,3 +106,5 @@ def test_one_row_for_each_value_is_the_same_as_the_wide_table():
     ):
         with pytest.raises(ValueError, match=words):
             gc.calibrate(problem.model, bad)
+    with pytest.raises(ValueError, match="y is missing"):
+        gc.calibrate(Linear(m=1).model, problem.x)

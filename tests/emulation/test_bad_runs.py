@@ -75,7 +75,8 @@ def test_a_starting_value_that_every_run_shares_is_no_failure():
 def test_rounded_settings_leave_the_runs_crossed(rounded):
     clean = crossed().assign(a=lambda t: np.sin(t["k"] * t["x"]))
     mixed = clean.assign(x=np.where(clean.index < 5000, rounded(clean["x"]), clean["x"]))
-    close(fit(mixed, ["a"]).runs.x, clean[["x"]].to_numpy(), 1e-6)
+    close(fit(mixed, ["a"], groups="shared").runs.x, clean[["x"]].to_numpy(), 1e-6)
+    assert len(fit(mixed, ["a"]).curves.points) == clean["x"].nunique()
 
 
 def test_an_empty_response_is_named():

@@ -191,8 +191,8 @@ def test_a_term_that_has_changed_is_refused(tmp_path):
 
 def test_a_mean_leaves_independent_measurements_independent():
     model = Linear().model.replace(discrepancy=None, terms=[Offset()])
-    program = gc.calibration_program(model, np.linspace(0, 1, 1100), np.zeros((1100, 3)))
-    assert program.likelihood.layout.entries.shape == (3, 1100)
+    program = gc.calibration_program(model, np.linspace(0, 1, 80), np.zeros((80, 3)))
+    assert program.likelihood.layout.entries.shape == (3, 80)
 
 
 def test_terms_that_clash_are_refused():

@@ -123,6 +123,8 @@ def late(x):
 
 
 VERSION_2 = {
+    "log": {},
+    "population": {},
     "posterior": {"source": falling, "terms": [Gain()]},
     "knowledge": {"source": falling, "rivals": [dragged], "scale": late},
     "decades": {},

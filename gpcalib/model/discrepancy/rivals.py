@@ -87,6 +87,12 @@ class _Rival:
                     f"{argument} has the {kind} {listing(others)}, which the emulator lacks. Hold "
                     "it fixed, with one rival for each plausible value"
                 )
+            for name in theirs.names:
+                if (levels := own.levels.get(name, ())) != theirs.levels.get(name, ()):
+                    raise ValueError(
+                        f"{argument} must have the emulator's levels of {name!r}, in this order: "
+                        f"[{listing(levels)}]"
+                    )
             self.columns.append([own.names.index(name) for name in theirs.names])
             if not rival.exact:
                 _check_reach(theirs, asked[:, self.columns[-1]], argument)

@@ -1,6 +1,7 @@
 """Specimens' readings, cut into pieces of one length so that they are simulated in one batch."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,12 +27,12 @@ class Specimens(NamedTuple):
     of_row: Tensor  # each measured row's position among them
 
 
-def read_specimens(stated: Any, x: Any, y: Table) -> Specimens:
-    """From one label for each row of `y`, or the name of x's column that holds them."""
+def read_specimens(stated: Any, sources: Sequence[Any], y: Table) -> Specimens:
+    """From one label for each row of `y`, or the name of a column in one of the user's tables."""
     if isinstance(stated, str):
-        if not hasattr(x, "keys") or stated not in x:
-            raise ValueError(f"specimens names {stated!r}, but x has no such column")
-        stated = x[stated]
+        if not (having := [each for each in sources if hasattr(each, "keys") and stated in each]):
+            raise ValueError(f"specimens names {stated!r}, but x has no such column, and nor has y")
+        stated = having[0][stated]
     stated = stated.squeeze(axis=1) if isinstance(stated, pd.DataFrame) else stated
     if np.ndim(stated) != 1:
         raise ValueError("specimens must hold one label for each row of y")

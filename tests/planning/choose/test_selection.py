@@ -291,10 +291,11 @@ def test_the_front_finds_cheap_responses_among_many():
     assert len(front.best_within(5)) >= 3
 
 
-def test_an_oversized_plan_is_refused_before_anything_is_computed(beam_model, monkeypatch):
-    monkeypatch.setattr(beam_model.emulator, "moments", None)
+def test_an_oversized_plan_is_refused_before_anything_is_computed(monkeypatch):
+    problem = Linear(m=8, n=80)
+    monkeypatch.setattr(problem.model.emulator, "moments", None)
     with pytest.raises(ValueError, match="the limit for a forecast is 500"):
-        gc.select_responses(beam_model, np.linspace(1300, 2300, 251), size=2)
+        gc.select_responses(problem.model, problem.x, size=7)
 
 
 def test_a_default_choice_ties_only_what_is_within_two_percent():
