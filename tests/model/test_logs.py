@@ -84,6 +84,13 @@ def test_the_noise_is_learned_so_that_fast_sampling_fakes_no_precision(kept, tmp
     pd.testing.assert_frame_equal(loaded.learned_noise(), posterior.learned_noise())
 
 
+def test_a_short_logs_noise_is_not_overstated_for_the_sake_of_a_flexible_discrepancy():
+    time, model = np.linspace(0, 1, 120), line(discrepancy=gc.Discrepancy())
+    logs = (1 + 2 * time + 0.1 * autoregression(120, 0.8, seed) for seed in range(6))
+    sds = [gc.calibration_program(model, time, y).condensed.noise[0].constant for y in logs]
+    assert 0.07 < min(sds) <= max(sds) < 0.2
+
+
 def test_proportional_noise_and_an_oscillation_against_the_fisher_information():
     model = function_model(
         lambda x, t: (-3 * x[..., 0]).exp() * (2 + (t[..., 0] * x[..., 0]).sin()),

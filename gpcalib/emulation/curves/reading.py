@@ -18,7 +18,7 @@ __all__ = ["CurveTables", "GridLike", "find_curves", "read_curves"]
 
 GridLike: TypeAlias = Mapping[str, Any] | pd.DataFrame
 
-MAX_POINTS, _MAX_AXES, _MAX_VALUES = 100_000, 3, 60_000_000
+MAX_POINTS, _MAX_AXES, _MAX_VALUES = 100_000, 3, 40_000_000
 _LONG_AXIS, _SHORT_AXIS = 24, 8  # levels; with fewer, a Gaussian process interpolates better
 _MANY_POINTS = 2000  # from which scattered points are a mesh
 _LEAST_FILLED = 0.25  # of the runs × points

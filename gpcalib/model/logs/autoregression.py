@@ -21,7 +21,8 @@ __all__ = ["Correlation", "Regression", "Series"]
 
 _READINGS_PER_LEVEL = 8  # an input with more is held fixed in each experiment
 _EVIDENCE = 5.0  # nats, for believing in any correlation
-_DOUBT = 0.5  # nats, which is one standard error
+_DOUBT, _PLAUSIBLE = 0.5, 2.0  # nats, which are one and two standard errors
+_STRIDE = 0.3  # in the logarithm of the length scale
 _LONGEST = 2.0  # length scale, in the longest series' span
 _MOST_ODDS = 16.0  # the logarithm, for or against the autoregression
 
@@ -118,10 +119,11 @@ class Regression:
         covariance = back @ covariance @ back.mT
         return back @ (self.plain + shift), (covariance + covariance.mT) / 2, variance
 
-    def correlation(self) -> Correlation:
+    def correlation(self, bare: "Regression") -> Correlation:
         """None without clear evidence. Otherwise the slowest that is within a standard error.
 
-        The residuals show little of the slowest wandering, which is what matters most to θ.
+        The residuals show little of the slowest wandering, which is what matters most to θ. The
+        `bare` regression, on the simulator's slopes alone, takes δ for noise, and so bounds it.
         """
         joined = np.isfinite(self.gaps)
         if joined.sum() < self.dof / 2:
@@ -147,6 +149,14 @@ class Regression:
             return Correlation()
         raw = found.x
         # A longer and larger autoregression looks the same from one reading to the next.
-        while raw[0] < ends[1] and loss(slower := raw + 0.3) < found.fun + _DOUBT:
+        while raw[0] < ends[1] and loss(slower := raw + _STRIDE) < found.fun + _DOUBT:
             raw = slower
-        return at(raw)
+        ridge = [raw]
+        while (
+            ridge[-1][0] > ends[0] and loss(faster := ridge[-1] - _STRIDE) < found.fun + _PLAUSIBLE
+        ):
+            ridge.append(faster)
+        losses = [bare.loss(at(each)) for each in ridge]
+        return next(
+            at(each) for each, own in zip(ridge, losses, strict=True) if own <= min(losses) + _DOUBT
+        )

@@ -24,7 +24,7 @@ from gpcalib.model.logs.knots import (
     candidates_among,
     find_knots,
 )
-from gpcalib.model.logs.survey import best_fits, draws_near, noise_shape
+from gpcalib.model.logs.survey import best_fits, draws_near, noise_shape, slopes_at_best
 from gpcalib.model.measurements import Tables
 from gpcalib.numerics.batching import select
 
@@ -135,7 +135,8 @@ def _condense_pool(
         return None
 
     regression = Regression(series, knots.basis, (y - centre) * weight)
-    correlation = regression.correlation()
+    slopes = slopes_at_best(pool, fits) * weight[:, None]
+    correlation = regression.correlation(Regression(series, slopes, (y - centre) * weight))
     shift, covariance, variance = regression.solve(correlation)
     if is_stated:  # as it stands, unless the readings wander, and by more than that
         variance = max(1.0, variance) if correlation.share else 1.0

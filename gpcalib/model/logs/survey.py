@@ -9,7 +9,7 @@ from gpcalib.model.priors import Values
 from gpcalib.numerics.optimise import minimise
 from gpcalib.numerics.random import Stream
 
-__all__ = ["best_fits", "draws_near", "noise_shape"]
+__all__ = ["best_fits", "draws_near", "noise_shape", "slopes_at_best"]
 
 _TRIED, _STARTS = 512, 8
 _REACH = 5.0  # in the prior's sds
@@ -42,6 +42,15 @@ def best_fits(pool: Pool, y: Tensor, sd: Tensor | None, rows: Tensor) -> Values:
     start = tried[misfit(tried).argsort()[:_STARTS]]
     z, loss, _ = minimise(objective, start, -reach, reach, tolerance=1e-2, max_evaluations=60)
     return _with_theta(model, prior.decode(z[loss.argsort()])[0])
+
+
+def slopes_at_best(pool: Pool, fits: Values) -> Tensor:
+    """Of every entry, along each of θ's coordinates, in any units: `entries x r`."""
+    prior, every = pool.model.priors["theta"], torch.arange(len(pool.x), device=pool.x.device)
+    z = prior.encode(fits["theta"][:1])
+    theta = prior.decode(torch.cat([z, z - _NEAREST * z.sign().diag_embed()[0]]))[0]
+    means = pool.means(_with_theta(pool.model, theta), every).nan_to_num(0, 0, 0)
+    return means[:, 1:] - means[:, :1]
 
 
 def draws_near(
