@@ -56,10 +56,8 @@ class PopulationProgram(Program):
         if pieces.gaps is not None:
             priors["noise_memory"] = Prior([log_normal(*_MEMORY, model.device)], model.device)
         self.unknowns, x = Unknowns(priors), pieces.x.repeat(1, len(pieces.responses), 1)
-        pool, y = (
-            Pool(model, x[pieces.valid], pieces.response[pieces.valid]),
-            pieces.y[pieces.valid],
-        )
+        pool = Pool(model, x[pieces.valid], pieces.response[pieces.valid])
+        y = pieces.y[pieces.valid]
         pooled = best_fits(pool, y, None, candidates_among(torch.arange(len(y), device=y.device)))
         self.marginal = Marginal(model, pieces, pooled["theta"][0])
         self.likelihood = self.marginal.likelihood
@@ -82,10 +80,8 @@ class PopulationProgram(Program):
             loss = -log_prior - self._log_prob(values, _EFFORTS[1])
             return loss.detach(), torch.autograd.grad(loss.sum(), z)[0]
 
-        z, reach = (
-            theta.new_zeros(1, self.unknowns.size),
-            theta.new_full((self.unknowns.size,), _REACH),
-        )
+        z = theta.new_zeros(1, self.unknowns.size)
+        reach = theta.new_full((self.unknowns.size,), _REACH)
         z[:, : self.unknowns.sizes[0]] = self.unknowns.priors["theta"].encode(theta)
         for _ in range(_SETTLINGS):
             z = minimise(objective, z, -reach, reach, tolerance=0.05, max_evaluations=30)[0]
@@ -127,10 +123,8 @@ class PopulationProgram(Program):
     def _enough(self, rows: Values, levels: range) -> int | None:
         """The first level of effort at which far more would hardly reweight some draws."""
         z = Unknowns({name: self.unknowns.priors[name] for name in self.reported}).encode(rows)
-        z, at = (
-            (z - z.mean(0)) / z.std(0),
-            cache(lambda level: self._log_prob(rows, _EFFORTS[level])),
-        )
+        z = (z - z.mean(0)) / z.std(0)
+        at = cache(lambda level: self._log_prob(rows, _EFFORTS[level]))
         for level in levels:
             gap = (at(max(_REFERENCE, level + 1)) - at(level)).nan_to_num(0, 9, -9)
             weight = (gap - gap.median()).clamp(-3, 3).softmax(0)

@@ -164,10 +164,8 @@ class Posterior(Tabular):
         space = self.model.emulator.input_space
         settings = space.settings(x)
         mean, sd, lower, upper = predictor.marginals(settings, quantity, level)
-        names, measured = (
-            (space.names, self.model.responses),
-            (shown.x.clone(), shown.y.clone()),
-        )
+        names = (space.names, self.model.responses)
+        measured = (shown.x.clone(), shown.y.clone())
         return Prediction(
             quantity, level, *names, settings, mean, sd, lower, upper, measured, space.levels
         )

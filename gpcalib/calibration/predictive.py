@@ -75,10 +75,8 @@ def held_out_log_density(
         gaussian, noise = likelihood.gaussian(values, grid), likelihood.noise(values, grid)
         gaussian, y, slope = likelihood.stand_in(means, values, grid, gaussian)
         mean, variance = gaussian.leave_one_out(y)
-        mean, variance = (
-            means + layout.restore((mean - y) / slope),
-            layout.restore(variance / slope**2),
-        )
+        mean = means + layout.restore((mean - y) / slope)
+        variance = layout.restore(variance / slope**2)
         mean, variance = mean[..., entry], (variance - noise).clamp_min(0)[..., entry]
         unit_noise = (noise * readings.total)[..., entry]  # of a reading with a weight of 1
         gain = variance * others / (variance * others + unit_noise)

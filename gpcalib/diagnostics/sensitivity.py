@@ -194,10 +194,8 @@ def _profile(emulator: Emulator, along: str, one: Tensor, other: Tensor) -> Prof
     a, b = (in_chunks(curves, step, points) for points in (one, other))
     change = torch.stack([in_chunks(curves, step, other.where(masks[j], one)) for j in others]) - a
     variance = torch.cat([a, b]).var(0).clamp_min(1e-20)
-    first, total = (
-        ((b - b.mean(0)) * change).mean(1) / variance,
-        change.square().mean(1) / 2 / variance,
-    )
+    first = ((b - b.mean(0)) * change).mean(1) / variance
+    total = change.square().mean(1) / 2 / variance
     names = space.names + emulator.parameter_space.names
     values = space.from_unit(levels.expand(-1, len(space)))[:, column]
     columns = tuple(names[j] for j in others)

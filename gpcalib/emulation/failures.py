@@ -116,9 +116,10 @@ def _suspects(values: np.ndarray) -> list[_Suspect]:
         ordered = (sign * levels)[::-sign]
         counts = np.flatnonzero(repeats[::-sign].cumsum() <= most)[: max(1, len(levels) // 5)] + 1
         chances = [_gap_chance(ordered, count) for count in counts]
+        least = min(chances, default=1.0)
         for count, chance in zip(counts, chances, strict=True):
             chosen = sign * ordered[:count]
-            if chance == min(chances) < _UNLIKELY / count or (count == 1 and stands_out(chosen)):
+            if chance == least < _UNLIKELY / count or (count == 1 and stands_out(chosen)):
                 found.append(_Suspect(np.isin(values, chosen), stands_out(chosen), chance * count))
                 ends |= set(chosen)
     # A code can also lie among the real values.

@@ -259,10 +259,8 @@ class _Derived(GaussianModel):
         batch = torch.broadcast_shapes(X.shape[:-2], seen_X.shape[:-2])
         both = torch.cat([seen_X.expand(*batch, -1, -1), X.expand(*batch, -1, -1)], -2)
         mean, covariance = self.base.joint(both, self.kept)
-        joint, old = (
-            Gaussian(mean.unsqueeze(-2), covariance.unsqueeze(-3)),
-            seen_Y.shape[-2:].numel(),
-        )
+        joint = Gaussian(mean.unsqueeze(-2), covariance.unsqueeze(-3))
+        old = seen_Y.shape[-2:].numel()
         new = torch.arange(old, mean.shape[-1], device=X.device).view(-1, self.num_outputs)
         new = new[:, list(responses)].flatten()
         noisy = _with_noise(covariance[..., :old, :old], noise, self.scale).unsqueeze(-3)

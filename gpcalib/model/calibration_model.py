@@ -72,11 +72,9 @@ class CalibrationModel(Tabular):
         if not isinstance(discrepancy, Discrepancy | None):
             raise TypeError(f"discrepancy must be a Discrepancy or None, not {discrepancy!r}")
         emulator = emulator.private_copy()
-        self.emulator, self.discrepancy, self.constraint = (
-            emulator,
-            discrepancy,
-            snapshot(constraint),
-        )
+        self.emulator = emulator
+        self.discrepancy = discrepancy
+        self.constraint = snapshot(constraint)
         self.device = emulator.scale.device
         self.parameters, self.responses = emulator.parameter_space.names, emulator.responses
         if not isinstance(terms, Sequence) or not all(isinstance(term, Term) for term in terms):
@@ -94,10 +92,8 @@ class CalibrationModel(Tabular):
         )
         scatter = Scatter(varying, self.local)
         self.scatter, self.varying = scatter if scatter.names else None, scatter.names
-        self.delta, self.all_terms = (
-            None,
-            [self.noise, *self.terms, *[scatter] * bool(self.varying)],
-        )
+        self.delta = None
+        self.all_terms = [self.noise, *self.terms, *[scatter] * bool(self.varying)]
         if discrepancy is not None:
             self.delta = (
                 SeparableDiscrepancy(discrepancy, emulator)

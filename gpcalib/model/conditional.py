@@ -84,10 +84,8 @@ class Targets:
         mean, covariance, slope = found.mean, found.covariance, torch.ones_like(prior.mean)
         if (logged := model.log_errors[grid.responses][self.cells.response]).any():
             error, slope = exponentiate(logged, self.cells.read(grid.simulated), mean - prior.mean)
-            mean, covariance = (
-                prior.mean + error,
-                covariance * slope[..., None] * slope[..., None, :],
-            )
+            mean = prior.mean + error
+            covariance = covariance * slope[..., None] * slope[..., None, :]
         if self.quantity == "measurement":
             constant, proportional = map(self.cells.read, model.noise.variances(values, grid))
             covariance = covariance + torch.diag_embed(constant + proportional * slope.square())

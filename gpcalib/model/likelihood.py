@@ -128,10 +128,8 @@ class Likelihood:
     def _with_noise(self, smooth: Tensor, variance: Tensor, layout: Layout) -> Tensor:
         noise = layout.variances(variance)
         if self.design.shared is not None:
-            shared, sd = (
-                self.design.shared[layout.entries[..., None], layout.entries[:, None]],
-                noise.sqrt(),
-            )
+            shared = self.design.shared[layout.entries[..., None], layout.entries[:, None]]
+            sd = noise.sqrt()
             if self.design.known.all():  # which spares the batch
                 sd = layout.arrange(self.design.known.sqrt())
             smooth = smooth + shared * sd.unsqueeze(-1) * sd.unsqueeze(-2)

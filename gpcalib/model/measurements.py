@@ -143,10 +143,8 @@ class Readings:
         apart = torch.zeros_like(self.row)
         if covariance is not None:
             covered = covariance.diagonal() > 0
-            variance, apart = (
-                covariance.diagonal().where(covered, variance),
-                covered.cumsum(0) * covered,
-            )
+            variance = covariance.diagonal().where(covered, variance)
+            apart = covered.cumsum(0) * covered
         precision = self.unit.square() / variance
         self.known, self.weight = precision.isfinite(), precision.nan_to_num(1.0)
         key = torch.stack([self.response, setting[self.row], self.known.long(), apart], -1)

@@ -34,10 +34,8 @@ def summarise_mixture(means: Tensor, sds: Tensor, levels: Tensor, least: Tensor)
     for _ in range(_BISECTIONS):
         middle = _between(low, high, least)
         beyond = ndtr((means - middle[:, None]) / sds).sum(1) / mass.sum(0)
-        low, high = (
-            torch.where(beyond > above[:, 0], middle, low),
-            torch.where(beyond > above[:, 0], high, middle),
-        )
+        low = torch.where(beyond > above[:, 0], middle, low)
+        high = torch.where(beyond > above[:, 0], high, middle)
     found = torch.stack([mean, (weight * variance).sum(0).sqrt(), *_between(low, high, least)], -1)
     return found.where(found.abs() > 100 * _CERTAIN, 0.0)
 

@@ -147,10 +147,8 @@ class Experiment(Knowledge):
             values, learned = self.draw(DRAWS, 0), logs.noise if logs else []
             self.condensed = condense_plan(self.model, given, listed, values, learned)
         if self.condensed:
-            self.settings, self.count = (
-                self.condensed.settings,
-                row.new_ones(len(self.condensed.settings)),
-            )
+            self.settings = self.condensed.settings
+            self.count = row.new_ones(len(self.condensed.settings))
         elif noise_covariance is not None:
             # Repeats stay apart, since their errors may differ in how they are correlated.
             self.settings, self.count = table, torch.ones_like(row)

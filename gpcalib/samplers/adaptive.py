@@ -109,12 +109,8 @@ def converge(
         kept: list[Tensor] = []
         length, is_new = runner.first_length(ess), True
         for round_ in range(_MAX_ROUNDS):
-            more = runner.run(length)
-            kept = (
-                [*kept, more][-_KEPT_ROUNDS:]
-                if is_new
-                else [*kept[:-1], torch.cat([kept[-1], more], 2)]
-            )
+            kept = [*kept, runner.run(length)]
+            kept = kept[-_KEPT_ROUNDS:] if is_new else [*kept[:-2], torch.cat(kept[-2:], 2)]
             # Copies from one start, joined end to end, give Margossian and others' nested R-hat.
             draws = torch.cat(kept, 2).flatten(1, 2)
             sizes, r_hat = diagnose(draws)

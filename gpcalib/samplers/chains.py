@@ -282,7 +282,9 @@ class BatchedChains:
     def _ration_jumps(self) -> None:
         self._refit(mixture=True, flow=False)
         self.jumps = _RARE_JUMPS
-        if not self.proposal.modes.is_one_funnel(self.target.main):
+        if self.proposal.flow is not None:  # which alone may reach the end of a funnel
+            self.jumps = 1
+        elif not self.proposal.modes.is_one_funnel(self.target.main):
             self.jumps = min(1, max(_RARE_JUMPS, self._pilot(JUMPS_AHEAD)[0] / _HOPELESS_RATE / 2))
 
     def _after_lesson_move(self) -> None:

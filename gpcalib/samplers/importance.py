@@ -29,11 +29,9 @@ class QuadraticFeatures:
 
     def coefficients(self, node: Gaussian) -> tuple[Tensor, Tensor]:
         """Each block's coefficients, and the size of the terms that cancel in a log density."""
-        side, mapping, offset = (
-            self.root.shape[-1],
-            node.whiten(self.root),
-            node.scores(self.envelope.mean),
-        )
+        side = self.root.shape[-1]
+        mapping = node.whiten(self.root)
+        offset = node.scores(self.envelope.mean)
         precision, linear = mapping.mT @ mapping, -(offset.unsqueeze(-2) @ mapping).squeeze(-2)
         upper = (self.rows * side + self.columns).expand(*precision.shape[:-2], -1)
         products = precision.flatten(-2).gather(-1, upper).expand(*linear.shape[:-1], -1)

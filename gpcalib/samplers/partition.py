@@ -28,10 +28,8 @@ def least_points(dimension: int) -> int:
 def partition(points: Tensor, cell: Tensor) -> Tensor:
     """A finer numbering of the cells of `count x dimension` distinct points."""
     total, dimension = points.shape
-    rows, inherited = (
-        torch.arange(total, device=points.device),
-        points.new_zeros(int(cell.max()) + 1),
-    )
+    rows = torch.arange(total, device=points.device)
+    inherited = points.new_zeros(int(cell.max()) + 1)
     levels = []
     for depth in range(_MAX_DEPTH + 1):
         count = torch.bincount(cell, minlength=len(inherited))

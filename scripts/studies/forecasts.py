@@ -13,6 +13,7 @@ import gpcalib as gc
 from gpcalib.model.likelihood import Likelihood
 from gpcalib.numerics.batching import in_chunks
 from gpcalib.numerics.random import Stream
+from gpcalib.planning.forecast import solve
 from gpcalib.planning.knowledge import Experiment
 from gpcalib.problems import LAWS
 from scripts.studies.runner import command_line, resumable, show
@@ -80,7 +81,9 @@ def brute_force(model, x):
     return sd, variance.view(16, -1, len(sd)).mean(1).std(0) / 4 / (2 * sd)
 
 
-def one_case(name, seeds):
+def one_case(name, seeds, only_tempering=False):
+    if only_tempering:  # in this worker process alone
+        solve.replicates_to_repay_nodes = lambda *_: np.inf
     model, x = CASES[name]()
     reference, error = brute_force(model, x)
     rows = []
@@ -96,8 +99,17 @@ def one_case(name, seeds):
 
 
 def accuracy(options):
+    report(resumable(one_case, [(name, options.seeds) for name in CASES], options, "forecasts"))
+
+
+def tempering(options):
+    """The solver that larger problems need, forced on those where brute force can check it."""
+    names = "narrow", "narrow, with δ", "curved", "two modes", "wide"
+    report(resumable(one_case, [(n, options.seeds, True) for n in names], options, "tempered"))
+
+
+def report(found):
     """The bias is the worst parameter's mean gap over the seeds."""
-    found = resumable(one_case, [(name, options.seeds) for name in CASES], options, "forecasts")
     cases = found.groupby("case", sort=False)
     bias = found.pivot_table("gap", "case", "parameter").apply(
         lambda g: g[g.abs().idxmax()], axis=1
@@ -110,4 +122,6 @@ def accuracy(options):
 
 
 if __name__ == "__main__":
-    command_line(__doc__, {"accuracy": accuracy}, seeds=(6, "forecasts of each case"))
+    command_line(
+        __doc__, {"accuracy": accuracy, "tempering": tempering}, seeds=(6, "forecasts of each case")
+    )

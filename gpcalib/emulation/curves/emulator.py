@@ -66,20 +66,16 @@ class CurveEmulator(LogScaleEmulator):
         return self.mesh.interpolate(table, x[..., self.axes])[..., list(responses), :]
 
     def _fitted_mean(self, x: Tensor, theta: Tensor, responses: Sequence[int]) -> Tensor:
-        (own, which), basis = (
-            self._settings(x, theta),
-            self._along(self.expansion.basis, x, responses),
-        )
+        own, which = self._settings(x, theta)
+        basis = self._along(self.expansion.basis, x, responses)
         scores = self.scores.mean(own, theta, range(self.scores.num_outputs))[..., which]
         return basis[..., 0].mT + torch.einsum("...cn,...nkc->...kn", scores, basis[..., 1:])
 
     def _fitted_slopes(
         self, x: Tensor, theta: Tensor, responses: Sequence[int], moves: Moves
     ) -> Tensor:
-        (own, which), basis = (
-            self._settings(x, theta),
-            self._along(self.expansion.basis, x, responses),
-        )
+        own, which = self._settings(x, theta)
+        basis = self._along(self.expansion.basis, x, responses)
         slopes = self.scores._fitted_slopes(own, theta, range(self.scores.num_outputs), moves)
         return torch.einsum("...rcn,...nkc->...rkn", slopes[..., which], basis[..., 1:])
 

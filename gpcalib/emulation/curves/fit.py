@@ -1,6 +1,6 @@
 """From the tables of some curves to their emulator."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -16,39 +16,15 @@ from gpcalib.emulation.gp.estimation import Recipe, Training
 from gpcalib.emulation.gp.fitted import FittedEmulator
 from gpcalib.emulation.log_scales import Labels, spans_decades
 
-__all__ = ["fit_curves", "with_reached_points"]
+__all__ = ["fit_curves"]
 
 _GAIN = 0.5  # nats for each value, for a logarithm, which extrapolates worse
-_LEAST_RUNS = 4  # that must reach a point
-
-
-def with_reached_points(tables: CurveTables) -> CurveTables:
-    """Without the ends of the grid that hardly any run reaches."""
-    grid, reached = (
-        tables.grid.values,
-        tables.y.isfinite().sum(0) >= min(_LEAST_RUNS, len(tables.y)),
-    )
-    inside = grid[reached.all(0)]
-    kept = (
-        ((grid >= inside.amin(0)) & (grid <= inside.amax(0))).all(-1)
-        if len(inside) > 1
-        else reached.any(0)
-    )
-    for response, point in (~reached & kept).nonzero()[:1].tolist():
-        raise ValueError(
-            f"y has fewer than {_LEAST_RUNS} runs of {_name(tables, response, point)!r}; "
-            "leave that point out of the grid"
-        )
-    if kept.all():
-        return tables
-    return tables._replace(y=tables.y[..., kept], grid=tables.grid._replace(values=grid[kept]))
 
 
 def fit_curves(
     tables: CurveTables,
-    spaces: tuple[Space, Space, Space],
+    spaces: Sequence[Space],
     recipe: Recipe,
-    *,
     choose_logs: bool,
     check_runs: bool,
     on_done: Callable[[], object],
@@ -100,9 +76,4 @@ def _suspects(y: Tensor) -> list[tuple[int, int]]:
 def _at(tables: CurveTables, cells: list[tuple[int, int]]) -> Table:
     """Some responses, each at one point, as plain columns."""
     values = torch.stack([tables.y[:, response, point] for response, point in cells], -1)
-    return Table("y", values, tuple(_name(tables, *cell) for cell in cells), tables.theta.labels)
-
-
-def _name(tables: CurveTables, response: int, point: int) -> str:
-    place = zip(tables.grid.names, tables.grid.values[point].tolist(), strict=True)
-    return f"{tables.responses[response]} at " + ", ".join(f"{n}={v:g}" for n, v in place)
+    return Table("y", values, tuple(tables.label(*cell) for cell in cells), tables.theta.labels)

@@ -14,13 +14,14 @@ from gpcalib.data.tables import Table, read_grid_values, read_table
 from gpcalib.emulation.curves.mesh import is_lattice
 from gpcalib.emulation.gp.runs import distinct_rows, merge_roundings
 
-__all__ = ["CurveTables", "GridLike", "find_curves", "read_curves"]
+__all__ = ["CurveTables", "GridLike", "find_curves", "read_curves", "with_reached_points"]
 
 GridLike: TypeAlias = Mapping[str, Any] | pd.DataFrame
 
 MAX_POINTS, _MAX_AXES, _MAX_VALUES = 100_000, 3, 40_000_000
 _LONG_AXIS, _SHORT_AXIS = 24, 8  # levels; with fewer, a Gaussian process interpolates better
 _MANY_POINTS = 2000  # from which scattered points are a mesh
+_LEAST_RUNS = 4  # that must reach a point
 _LEAST_FILLED = 0.25  # of the runs × points
 
 
@@ -42,6 +43,10 @@ class CurveTables(NamedTuple):
             return len(self.grid.values) > _MANY_POINTS
         is_long = levels[-1] >= _LONG_AXIS and levels[0] >= _SHORT_AXIS
         return is_long or len(self.grid.values) > _MANY_POINTS
+
+    def label(self, response: int, point: int) -> str:
+        place = zip(self.grid.names, self.grid.values[point].tolist(), strict=True)
+        return f"{self.responses[response]} at " + ", ".join(f"{n}={v:g}" for n, v in place)
 
     def long(self) -> list[Table]:
         """x, θ and y with one row for each point of each run."""
@@ -114,6 +119,26 @@ def _points(axes: dict[Any, Any], shape: tuple[int, ...], response: str) -> Tabl
         if axis.min() == axis.max():
             raise ValueError(f"grid: {name!r} never varies; leave it out")
     return Table("grid", merge_roundings(points), names, None)
+
+
+def with_reached_points(tables: CurveTables) -> CurveTables:
+    """Without the ends of the grid that hardly any run reaches."""
+    grid = tables.grid.values
+    reached = tables.y.isfinite().sum(0) >= min(_LEAST_RUNS, len(tables.y))
+    inside = grid[reached.all(0)]
+    kept = (
+        ((grid >= inside.amin(0)) & (grid <= inside.amax(0))).all(-1)
+        if len(inside) > 1
+        else reached.any(0)
+    )
+    for response, point in (~reached & kept).nonzero()[:1].tolist():
+        raise ValueError(
+            f"y has fewer than {_LEAST_RUNS} runs of {tables.label(response, point)!r}; "
+            "leave that point out of the grid"
+        )
+    if kept.all():
+        return tables
+    return tables._replace(y=tables.y[..., kept], grid=tables.grid._replace(values=grid[kept]))
 
 
 def find_curves(x: Table, theta: Table, y: Table) -> CurveTables | None:

@@ -119,10 +119,8 @@ def _search(search: Search, runs: Runs, sharing: str) -> list[tuple[list[int], T
     """Responses that the mean fits exactly say nothing about R, and join the first group."""
     misfit = runs.y - runs.basis @ torch.linalg.lstsq(runs.basis, runs.y, driver="gels").solution
     exact = misfit.abs().amax(0) < _EXACT_FIT
-    exactly_fitted, columns = (
-        exact.nonzero().flatten().tolist(),
-        (~exact).nonzero().flatten().tolist(),
-    )
+    exactly_fitted = exact.nonzero().flatten().tolist()
+    columns = (~exact).nonzero().flatten().tolist()
     if not columns:
         return [(exactly_fitted, search.starts(runs.y)[0])]
     found = search.fit(runs._replace(y=runs.y[:, columns]), sharing)

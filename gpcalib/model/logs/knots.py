@@ -50,10 +50,8 @@ class Pool(NamedTuple):
     response: Tensor
 
     def _grid(self, values: Values, rows: Tensor) -> tuple[Grid, Cells]:
-        emulator, (responses, local) = (
-            self.model.emulator,
-            self.response[rows].unique(return_inverse=True),
-        )
+        emulator = self.model.emulator
+        responses, local = self.response[rows].unique(return_inverse=True)
         x, setting = self.x[rows], torch.arange(len(rows), device=rows.device)
         if len(responses) > 1:
             x, setting = distinct_rows(x)
@@ -130,10 +128,8 @@ class _Kernel:
     def __init__(self, family: Family, candidates: Tensor) -> None:
         self.family, curves = family, family.curves(candidates)
         self.allowed = family.allowed(curves)
-        self.curves, self.values = (
-            curves / self.allowed,
-            select(family.values, slice(_DISCREPANCY_DRAWS)),
-        )
+        self.curves = curves / self.allowed
+        self.values = select(family.values, slice(_DISCREPANCY_DRAWS))
         each = family.pool.covariances(self.values, candidates)
         each = each * family.weight[candidates, None] * family.weight[candidates]
         sizes = each.diagonal(dim1=-2, dim2=-1).mean(-1)

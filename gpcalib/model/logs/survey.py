@@ -57,11 +57,9 @@ def draws_near(
     model: CalibrationModel, fits: Values, count: int, seed: int, is_wide: bool
 ) -> tuple[Values, Tensor]:
     """So many draws with θ at various distances from the fits, then as many from the prior."""
-    values, prior, stream = (
-        model.draw(2 * count, seed),
-        model.priors["theta"],
-        Stream(seed, model.device),
-    )
+    values = model.draw(2 * count, seed)
+    prior = model.priors["theta"]
+    stream = Stream(seed, model.device)
     which = (len(fits["theta"]) * stream.uniform(count).square()).long()
     distance = _NEAREST * (_FURTHEST / _NEAREST) ** stream.uniform(count, 1)
     z = prior.encode(fits["theta"][which]) + distance * stream.normal(count, prior.size)

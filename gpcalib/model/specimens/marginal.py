@@ -171,10 +171,8 @@ class Marginal:
         noise = _Noise(weight, None, None)
         if pieces.gaps is not None:
             kept = (-pieces.gaps / values["noise_memory"].unsqueeze(-1)).exp()
-            fresh, earlier = (
-                (1 - kept.square()).rsqrt(),
-                weight.flatten(1)[:, pieces.before].view_as(weight),
-            )
+            fresh = (1 - kept.square()).rsqrt()
+            earlier = weight.flatten(1)[:, pieces.before].view_as(weight)
             noise = _Noise(weight * fresh, kept * fresh * earlier, pieces.before)
         common = self.likelihood.gaussian(values)
         root = common.colour(eye_like(self.basis)).squeeze(-3)
@@ -197,10 +195,8 @@ class Marginal:
             solved = own.solve(torch.cat([across, within[..., -1:]], -1))
             taken = across.flatten(1, 2).mT @ solved.flatten(1, 2)
             common = Gaussian(pull.sum((1, 2)) - taken[..., -1], shared - taken[..., :-1])
-            own.mean, common.mean = (
-                solved[..., -1],
-                common.solve(common.mean.unsqueeze(-1)).squeeze(-1),
-            )
+            own.mean = solved[..., -1]
+            common.mean = common.solve(common.mean.unsqueeze(-1)).squeeze(-1)
             mode = _Mode(own, solved[..., :-1], common)
             if step < effort.steps:
                 linear = self._linearise(

@@ -78,10 +78,8 @@ class Pieces:
         rows[piece, turn % length] = torch.arange(len(turn), device=turn.device)
         present = (rows >= 0).repeat(1, len(self.responses))
         rows = rows.where(rows >= 0, rows[:, :1])
-        self.x, self.row = (
-            emulator.input_space.to_unit(tables.x)[rows],
-            rows.repeat(1, len(self.responses)),
-        )
+        self.x = emulator.input_space.to_unit(tables.x)[rows]
+        self.row = rows.repeat(1, len(self.responses))
         self.response = self.responses.repeat_interleave(length).expand_as(self.row)
         y, unit = tables.y[self.row, self.response], emulator.scale[self.response]
         self.valid = present & y.isfinite()

@@ -102,10 +102,8 @@ def ranking_robustness(
         raise TypeError(f"model must be a CalibrationModel, not {type(model).__name__}")
     if not len(sd) or not len(lengthscale):
         raise ValueError("sd and lengthscale must each list at least one value")
-    candidates, seed = (
-        Candidates(model.responses, size, costs, budget, required, excluded),
-        resolve_seed(seed),
-    )
+    candidates = Candidates(model.responses, size, costs, budget, required, excluded)
+    seed = resolve_seed(seed)
     lengths = list(lengthscale) if len(model.emulator.input_space) else list(lengthscale)[:1]
     scenarios = tuple(itertools.product(map(float, sd), map(float, lengths)))
     acquisitions = []

@@ -86,10 +86,8 @@ def plan_experiment(
     if not len(space):
         raise ValueError("the emulator has no inputs to set; use select_responses with x=None")
     candidates = Candidates(knowledge.model.responses, size, costs, budget, required, excluded)
-    count, shortlist = (
-        check_count(settings, "settings", 1, 200),
-        check_count(shortlist, "shortlist", 1, 100),
-    )
+    count = check_count(settings, "settings", 1, 200)
+    shortlist = check_count(shortlist, "shortlist", 1, 100)
     judging: dict[str, Any] = {"criterion": criterion, "parameters": parameters, "seed": seed}
     even = space.from_unit(evenly_spread(count, len(space), seed).to(space.low))
 

@@ -104,10 +104,8 @@ class NodeSums:
     def _predict(self, values: Values, grid: Grid, data: Gaussian) -> _LinearPrediction | None:
         if (targets := self.batch.targets) is None:
             return None
-        cross, envelope = (
-            targets.cross(values, grid, targets.likelihood.layout),
-            self.envelope,
-        )
+        cross = targets.cross(values, grid, targets.likelihood.layout)
+        envelope = self.envelope
         central = data.condition(envelope.mean, targets.prior(values, grid), cross)
         level = central.mean[..., 0]
         slope = (self.quadratic.root.mT @ data.solve(cross)).flatten(-3, -2)

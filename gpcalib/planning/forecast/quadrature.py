@@ -20,15 +20,11 @@ _TYPICAL_NODES = 100
 def solve_by_quadrature(batch: Replicates, seed: int) -> Solved:
     """The emulator runs once for each panel, whichever replicates use it."""
     likelihood, experiment, count = batch.likelihood, batch.experiment, len(batch.truth)
-    layout, model, prior = (
-        likelihood.layout,
-        likelihood.model,
-        batch.proposal.unknowns.priors["theta"],
-    )
-    errors, y = (
-        likelihood.errors(batch.estimates, likelihood.grid, layout),
-        layout.arrange(batch.data.means),
-    )
+    layout = likelihood.layout
+    model = likelihood.model
+    prior = batch.proposal.unknowns.priors["theta"]
+    errors = likelihood.errors(batch.estimates, likelihood.grid, layout)
+    y = layout.arrange(batch.data.means)
     size = max(1, cost.chunk(likelihood) // _ORDER)
 
     def emulate(theta: Tensor) -> tuple[Tensor, Tensor]:
@@ -52,9 +48,7 @@ def solve_by_quadrature(batch: Replicates, seed: int) -> Solved:
     )
     below = (batch.truth[panels.problem, None] - low.minimum(high)) / (high - low).abs()
     rank = panels.expectation(below.nan_to_num().clamp(0, 1))
-    error, work = (
-        experiment.scaled(rules.mean) - batch.truth,
-        _TYPICAL_NODES * cost.work(likelihood),
-    )
+    error = experiment.scaled(rules.mean) - batch.truth
+    work = _TYPICAL_NODES * cost.work(likelihood)
     outcomes = Outcomes.of(model.scaled(rules.covariance), error, rank, count * work)
     return Solved(outcomes, torch.arange(0))

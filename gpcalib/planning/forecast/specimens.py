@@ -126,19 +126,15 @@ def _simulate(
         at_knots = (
             likelihood.mean(values, grid)[:, likelihood.local, design.setting] + truth["common"]
         )
-        cross, at_knots = (
-            targets.cross(values, grid, likelihood.layout),
-            likelihood.layout.arrange(at_knots),
-        )
+        cross = targets.cross(values, grid, likelihood.layout)
+        at_knots = likelihood.layout.arrange(at_knots)
         common = likelihood.gaussian(values, grid).condition(at_knots, common, cross)
     shared = (psd_root(common.covariance) @ stream.normal(common.mean.shape[-1])).flatten()
     shared = shared + (common.mean - targets.mean(values, grid)).flatten()
     values |= {"theta": scatter.theta(values, stream.normal(1, count, len(scatter.names)))[0]}
     grid = likelihood.simulate(values["theta"])
-    mean, variance = (
-        targets.mean(values, grid),
-        targets.cells.read(torch.add(*model.noise.variances(values, grid))),
-    )
+    mean = targets.mean(values, grid)
+    variance = targets.cells.read(torch.add(*model.noise.variances(values, grid)))
     y = (mean + shared + variance.sqrt() * stream.normal(*mean.shape)).view(-1, len(subset))
     if not y.isfinite().all():
         raise ValueError(

@@ -25,10 +25,8 @@ def require_slopes(knowledge: Knowledge, *, of_inputs: bool = False) -> None:
     emulator = knowledge.model.emulator
     if emulator.steps is None:
         return
-    inputs, names = (
-        len(emulator.input_space),
-        emulator.input_space.names + knowledge.model.parameters,
-    )
+    inputs = len(emulator.input_space)
+    names = emulator.input_space.names + knowledge.model.parameters
     for column in [*range(inputs * of_inputs), *(inputs + i for i in knowledge.model.free)]:
         if (
             emulator.steps.error[column] > _SLOPE_ERROR
