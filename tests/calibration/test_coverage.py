@@ -70,6 +70,6 @@ def test_outside_data_sets(data_folder, name, reference):
 
 def test_badly_modelled_responses_do_not_spoil_the_others(beam, beam_model):
     """With one size for all six discrepancies, any truth comes out as 275 ± 20."""
-    posterior = gc.calibrate(beam_model, beam.plan, beam.measure(modulus=170.0), ess=100)
+    posterior = gc.calibrate(beam_model, beam.plan, beam.measure(modulus=170.0), ess=2000)
     within(posterior.mean, 170, posterior.sd, 2.5)
     assert posterior.sd < 15
