@@ -77,6 +77,8 @@ class Prediction(Tabular):
         column = column if along is None else locate(along, self.inputs, "along", "input")[0]
         band = [t.cpu().numpy() for t in (self.mean, self.lower, self.upper)]
         shown = measured_y * (np.nan if self.quantity == "discrepancy" else 1)
+        for k in map(self.inputs.index, self.levels):  # other levels' values would look like misfit
+            shown[~np.isin(measured_x[:, k], x[:, k])] = np.nan
         labels = self.inputs[column] if self.inputs else "", f"{self.quantity}, {self.level:.0%}"
         axes = plots.bands(x, band, (measured_x, shown), column, self.responses, labels, axes)
         return plots.label_levels(axes, self.levels.get(labels[0], ()))

@@ -58,7 +58,10 @@ def test_predictions_and_plans_speak_in_labels(tmp_path):
         [1.62, 0.162],
         0.02,
     )
-    assert [t.get_text() for t in prediction.plot()[0].get_xticklabels()] == [*STIFFNESS]
+    (ax,) = prediction.plot()
+    assert [t.get_text() for t in ax.get_xticklabels()] == [*STIFFNESS]
+    close(ax.lines[-1].get_ydata()[1:], sag[1:].to_numpy(), 1e-12)
+    assert np.isnan(ax.lines[-1].get_ydata()[0])  # brass was not asked for
 
     def sag_of(x, theta):
         return x.new_tensor([0.3, 3, 1])[x[..., 0].long()] * x[..., 1] * theta[..., 0]
