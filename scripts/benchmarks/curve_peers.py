@@ -2,7 +2,7 @@
 
     python curve_peers.py JOB FOLDER
 
-It needs the `benchmark` extra and not gpcalib. The emulators keep their defaults.
+It needs the `benchmark` extra and not gpcalib. pyBASS keeps its defaults.
 """
 
 import json
@@ -13,6 +13,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+# By default surmise keeps seven times as many components: much slower, and hardly more accurate.
+PCGPWM = {"method": "PCGPwM", "args": {"epsilonPC": 10.0}}
 NOISE_SD = 0.12  # K, for `uvic_climate` without a discrepancy
 PTLMC = {"sampler": "PTLMC", "theta0": None, "verbose": False, "nSamples": 6400}
 PTLMC |= {"nChains": 16, "samplesPerChain": 400, "nTemperatures": 32, "maxTemperature": 30}
@@ -37,7 +39,7 @@ def surmise_emulator(theta, curves, grid):
     from surmise.emulation import emulator
 
     surmise.set_RNG(np.random.default_rng(0))
-    return emulator(x=grid[:, None], theta=theta, f=curves.T, method="PCGPwM")
+    return emulator(x=grid[:, None], theta=theta, f=curves.T, **PCGPWM)
 
 
 def held_out(job, theta, curves, grid, _):
