@@ -74,6 +74,16 @@ def test_predictions_and_plans_speak_in_labels(tmp_path):
     close(gc.fisher_information(exact, plan.settings, "sag"), [[63]], 1e-3)
 
 
+def test_a_plan_whose_only_input_is_a_category():
+    def sag_of(x, theta):
+        return x.new_tensor([0.3, 3, 1])[x[..., 0].long()] * theta[..., 0]
+
+    inputs = {"metal": ["steel", "lead", "brass"]}
+    exact = function_model(sag_of, {"k": (0, 1)}, ["sag"], inputs, noise_sd=1.0)
+    plan = gc.plan_experiment(exact, 5, size=1, replicates=64)
+    assert list(plan.to_frame()["metal"]) == ["lead"] * 5
+
+
 def test_bad_categories():
     with pytest.raises(
         ValueError, match="'metal', row 1: there is no level 'Lead'; did you mean 'lead'"

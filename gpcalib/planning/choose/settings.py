@@ -150,6 +150,9 @@ def _optimise(acquisition: DesignAcquisition, start: Tensor, seed: int) -> tuple
 def _climb(acquisition: DesignAcquisition, starts: Tensor) -> tuple[Tensor, float]:
     """Along the gradient, which leaves the categories as they are."""
     space = acquisition.space
+    if len(space.levels) == len(space):
+        value, best = acquisition(x := space.from_unit(starts)).max(0)
+        return x[best], float(value)
     with LIBRARY_LOCK, torch.enable_grad(), warnings.catch_warnings():
         # A start that ends on a flat stretch only loses to the others.
         warnings.simplefilter("ignore", BotorchWarning)
