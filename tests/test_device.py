@@ -122,7 +122,8 @@ def knowledge(device):
             "constraint": lambda theta: theta["modulus"] > 170,
         },
     ):
-        assert repr(model := beam_model(device, **stated))
+        model = beam_model(device, **stated)
+        assert repr(model)
         yield mean_of(calibrate(model, measured))
         yield sd_of(gc.preposterior(model, BEAM.plan, PAIR, replicates=32))
     shared = 1e-8 * (np.eye(len(measured)) + 1)
@@ -149,7 +150,8 @@ def planners(device):
     ranking = gc.select_responses(model, BEAM.plan, size=1, criterion=target, **few)
     shown(ranking, gc.cost_front(model, BEAM.plan, **few))
     assert repr(gc.ranking_robustness(model, BEAM.plan, size=1, sd=[0.1], lengthscale=[0.5], **few))
-    assert repr(plan := gc.plan_experiment(model, 3, size=2, **few))
+    plan = gc.plan_experiment(model, 3, size=2, **few)
+    assert repr(plan)
     yield sd_of(plan.forecast)
 
 
