@@ -213,15 +213,33 @@ class _Member:
 
     def mean(self, points: Tensor) -> Tensor:
         """`n x outputs`, from the model's parts: its posterior would build the covariance too."""
+        return self._mean_and_cross(points)[0].mT
+
+    def _mean_and_cross(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """`outputs x n`, and the prior's covariance with the runs, `outputs x n x runs`."""
         model, (shift, stretch) = self.model, self._standardisation(points)
         if model.prediction_strategy is None:
             model.posterior(points[:1].detach())
         points, weights = model.transform_inputs(points), model.prediction_strategy.mean_cache
         cross = model.covar_module(points, model.train_inputs[0]).to_dense()
         mean = model.mean_module(points) + (cross @ weights.unsqueeze(-1)).squeeze(-1)
-        return (shift + stretch * mean).mT
+        return shift + stretch * mean, cross.view(-1, *cross.shape[-2:])
+
+    def _joint_from_parts(self, X: Tensor) -> tuple[Tensor, Tensor]:
+        """The model's posterior would copy the runs' factor for each row of the batch."""
+        model, stretch = self.model, self._standardisation(X)[1]
+        mean, cross = self._mean_and_cross(X.flatten(0, 1))
+        factor = model.prediction_strategy.lik_train_train_covar.cholesky().to_dense()
+        white = torch.linalg.solve_triangular(factor.mT, cross, upper=True, left=False)
+        white = white.unflatten(1, X.shape[:2]).transpose(0, 1)
+        among = model.covar_module(model.transform_inputs(X).unsqueeze(1)).to_dense()
+        each = (among - white @ white.mT) * stretch[..., None].square()
+        covariance = torch.diag_embed(each.movedim(1, -1), dim1=1, dim2=3)
+        return mean.unflatten(1, X.shape[:2]).transpose(0, 1), covariance
 
     def joint(self, X: Tensor, noisy: bool) -> tuple[Tensor, Tensor]:
+        if self.is_plain and not noisy:
+            return self._joint_from_parts(X)
         shift, stretch = self._standardisation(X)
         if isinstance(self.model, DeterministicModel):
             mean = shift + stretch * self.model.posterior(X).mean.mT
