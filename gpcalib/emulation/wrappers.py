@@ -218,33 +218,40 @@ class WrappedEmulator(Emulator):
     def moments(
         self, x: Tensor, theta: Tensor, responses: Sequence[int], *, nugget: bool = True
     ) -> Moments:
-        wanted, points = list(responses), torch.cat(beside(x, theta), -1)
+        wanted, points = list(responses), self._beside(x, theta)
         if isinstance(self.inner, Foreign):
             centre, scale = self.centre[wanted, None], self.scale[wanted, None]
-            mean, covariance = self.inner.joint(self._in_units(points), wanted)
+            mean, covariance = self.inner.joint(points, wanted)
             covariance = (covariance / scale[..., None, None] / scale).flatten(-4, -3).flatten(-2)
             return Moments((mean - centre) / scale, dense=covariance)
         if points.requires_grad and self.steps is not None and not self._autograd_works:
             needed = [x.requires_grad] * x.shape[-1] + [theta.requires_grad] * theta.shape[-1]
             steps = self.steps.size * points.new_tensor(needed)
-            return Moments(with_differences(self._simulate, points, steps).mT[..., wanted, :])
-        return Moments(self._simulate(points).mT[..., wanted, :])
+            unit = torch.cat(beside(x, theta), -1)
+            return Moments(with_differences(self._simulate, unit, steps).mT[..., wanted, :])
+        return Moments(self._respond(points).mT[..., wanted, :])
 
     def mean(self, x: Tensor, theta: Tensor, responses: Sequence[int]) -> Tensor:
         if not isinstance(self.inner, Foreign):
             return super().mean(x, theta, responses)
-        wanted, points = list(responses), self._in_units(torch.cat(beside(x, theta), -1))
+        wanted, points = list(responses), self._beside(x, theta)
         return (self.inner.mean(points, wanted) - self.centre[wanted, None]) / self.scale[
             wanted, None
         ]
 
     def _in_units(self, points: Tensor) -> Tensor:
-        x, theta = points.split([len(self.input_space), len(self.parameter_space)], -1)
-        return torch.cat([self.input_space.from_unit(x), self.parameter_space.from_unit(theta)], -1)
+        return self._beside(*points.split([len(self.input_space), len(self.parameter_space)], -1))
+
+    def _beside(self, x: Tensor, theta: Tensor) -> Tensor:
+        """The columns `[x, θ]` in the user's units, which are restored before they broadcast."""
+        x, theta = self.input_space.from_unit(x), self.parameter_space.from_unit(theta)
+        return torch.cat(beside(x, theta), -1)
 
     def _simulate(self, unit: Tensor) -> Tensor:
         """The standardised responses at points on the unit scale."""
-        points = self._in_units(unit)
+        return self._respond(self._in_units(unit))
+
+    def _respond(self, points: Tensor) -> Tensor:
         y = self.inner(points)
         if not y.sum().isfinite():
             self._refuse_undefined(points, y)

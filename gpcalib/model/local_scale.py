@@ -72,9 +72,10 @@ class LocalScale:
 
     def slopes(self, grid: Grid) -> Tensor:
         """η's slope times the range, for each uncertain parameter: `... x r x k x n`."""
-        return grid.once("slopes", self._slopes)
+        return grid.once("slopes", lambda own: self.slopes_by(own, self.free))
 
-    def _slopes(self, grid: Grid) -> Tensor:
+    def slopes_by(self, grid: Grid, parameters: list[int]) -> Tensor:
+        """The same for these parameters alone."""
         emulator, space, theta = self.emulator, self.emulator.parameter_space, grid.theta
         unit = space.to_unit(theta)
         reach = self.reach(theta) / space.stretch(theta)
@@ -82,9 +83,9 @@ class LocalScale:
         if (steps := emulator.steps) is not None:
             own = slice(len(emulator.input_space), None)
             step = torch.where(steps.smooth[own], step, steps.size[own])
-        moves, responses = Moves(self.free, step), grid.responses.tolist()
+        moves, responses = Moves(parameters, step), grid.responses.tolist()
         slopes = emulator.slopes(grid.x, unit.unsqueeze(-2), responses, grid.simulated, moves)
-        return slopes * reach[..., self.free, None, None]
+        return slopes * reach[..., parameters, None, None]
 
     def everywhere(self, grid: Grid) -> Grid:
         """The same responses and θ, at settings that are spread evenly over the inputs' ranges."""

@@ -122,6 +122,14 @@ class Marginal:
         slopes = self.model.local.slopes(grid).flatten(-2).mT
         return _Linear(self.scatter.place(theta), mean.where(self.pieces.valid, 0.0), slopes)
 
+    def _relinearise(self, values: Values, scores: Tensor) -> _Linear:
+        """In the varying parameters alone, since the others stay as they are in `values`."""
+        scatter = self.scatter
+        grid, mean = self._simulate(values, theta := scatter.theta(values, scores))
+        varying = self.model.local.slopes_by(grid, scatter.positions).flatten(-2).mT
+        slopes = varying @ eye_like(place := scatter.place(theta))[scatter.among_free]
+        return _Linear(place, mean.where(self.pieces.valid, 0.0), slopes)
+
     def _first_fits(self, theta: Tensor) -> Tensor:
         """Each specimen's least squares, by damped steps from the best of some draws."""
         pieces, scatter = self.pieces, self.scatter
@@ -199,9 +207,7 @@ class Marginal:
             common.mean = common.solve(common.mean.unsqueeze(-1)).squeeze(-1)
             mode = _Mode(own, solved[..., :-1], common)
             if step < effort.steps:
-                linear = self._linearise(
-                    values, scatter.theta(values, mode.scores(common.mean).nan_to_num())
-                )
+                linear = self._relinearise(values, mode.scores(common.mean).nan_to_num())
         return mode
 
     def _weigh(
