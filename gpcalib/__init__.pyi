@@ -19,9 +19,14 @@ from .model.discrepancy.beliefs import Discrepancy
 from .model.sensors import CorrelatedNoise, Gain, Offset
 from .model.term import Entries, Term
 from .numerics.errors import ConvergenceError
-from .planning.acquisitions import DesignAcquisition, ResponseSubsetAcquisition
+from .planning.acquisitions import (
+    DesignAcquisition,
+    MeasurementAcquisition,
+    ResponseSubsetAcquisition,
+)
 from .planning.choose.front import Front, cost_front
-from .planning.choose.ranking import Ranking
+from .planning.choose.measurements import select_measurements
+from .planning.choose.ranking import Ranking, Selection
 from .planning.choose.robustness import Robustness, ranking_robustness
 from .planning.choose.selection import select_responses
 from .planning.choose.settings import Plan, plan_experiment
@@ -50,6 +55,7 @@ __all__ = [
     "Front",
     "Gain",
     "ManyChains",
+    "MeasurementAcquisition",
     "Offset",
     "Plan",
     "PopulationPosterior",
@@ -63,6 +69,7 @@ __all__ = [
     "ResponseSubsetAcquisition",
     "Robustness",
     "SamplerRecord",
+    "Selection",
     "Sensitivity",
     "Term",
     "WrappedEmulator",
@@ -82,6 +89,7 @@ __all__ = [
     "ranking_robustness",
     "sample",
     "save",
+    "select_measurements",
     "select_responses",
     "sensitivity",
     "similarity_angle",

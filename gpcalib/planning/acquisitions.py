@@ -1,6 +1,6 @@
 """BoTorch acquisition functions of the covariance that an experiment is expected to leave."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from concurrent.futures import Executor
 
 import torch
@@ -8,7 +8,7 @@ from botorch.acquisition import AcquisitionFunction
 from botorch.utils.transforms import concatenate_pending_points, t_batch_mode_transform
 from torch import Tensor
 
-from gpcalib.data.names import Names, check_count
+from gpcalib.data.names import Names, check_choice, check_count
 from gpcalib.data.tables import TableLike
 from gpcalib.model.design import Design, Layout, check_side
 from gpcalib.model.known_noise import NoiseCovariance
@@ -16,52 +16,47 @@ from gpcalib.numerics.batching import chunk_size, in_chunks
 from gpcalib.numerics.progress import Progress
 from gpcalib.numerics.random import resolve_seed, substream
 from gpcalib.planning.criteria import Criterion, CriterionLike
+from gpcalib.planning.experiments import Crossing, Experiment
 from gpcalib.planning.forecast.forecaster import Forecaster, check_replicates
-from gpcalib.planning.knowledge import Experiment, Knowledge, ModelOrPosterior, Subset
+from gpcalib.planning.knowledge import Knowledge, ModelOrPosterior, Subset
+from gpcalib.planning.lists import MeasurementList
 from gpcalib.planning.screen.linearised import Linearised, require_slopes
 from gpcalib.planning.screen.subsets import Screen
 
-__all__ = ["DesignAcquisition", "ResponseSubsetAcquisition"]
+__all__ = [
+    "DesignAcquisition",
+    "MeasurementAcquisition",
+    "ResponseSubsetAcquisition",
+    "SubsetAcquisition",
+]
 
 _SCREEN_NODES = 256
 _FIRST_WORK, _MOST_REPLICATES = 3e8, 512
 
 
-class ResponseSubsetAcquisition(AcquisitionFunction):
-    """−log(criterion) of the preposterior covariance (Eq. 10), over 0/1 masks `batch x q x m`.
+class SubsetAcquisition(AcquisitionFunction):
+    """The screen and the forecast of any subset of an experiment's items."""
 
-    The `q` rows and any `X_pending` are joined, so one-hot rows give greedy selection. The empty
-    mask has the present covariance's value. Every mask reads the same random numbers, and is
-    computed once. A criterion that is a function is negated without the logarithm.
-
-    Args:
-        model, x, criterion, parameters, noise_covariance, executor: as in `select_responses`, which
-            like the other planners is a search over this acquisition.
-        method: `"bayes"`, `"modular"`, or `"screen"` for the far cheaper Fisher approximation.
-        replicates: for each mask. By default up to 512, until its criterion is known to 4%.
-    """
+    kind: str  # what the user calls an item
 
     def __init__(
         self,
-        model: ModelOrPosterior,
-        x: TableLike,
-        *,
-        criterion: CriterionLike = "trace",
-        parameters: Names | None = None,
-        method: str = "bayes",
-        replicates: int | None = None,
-        noise_covariance: NoiseCovariance = None,
-        seed: int | None = 0,
-        executor: Executor | None = None,
-        X_pending: Tensor | None = None,
+        experiment: Experiment,
+        criterion: CriterionLike,
+        parameters: Names | None,
+        method: str,
+        replicates: int | None,
+        seed: int | None,
+        executor: Executor | None,
+        X_pending: Tensor | None,
     ) -> None:
-        experiment, self.seed = Experiment(model, x, noise_covariance), resolve_seed(seed)
         super().__init__(experiment.model.emulator)
         self.experiment, self.criterion = experiment, Criterion(experiment, criterion, parameters)
+        self.seed = resolve_seed(seed)
         self.replicates, self.whole_screen = check_replicates(replicates), None
         if method == "screen":
             require_slopes(experiment)
-            everything = range(len(experiment.model.responses))
+            everything = range(len(experiment.items))
             method, self.whole_screen = "bayes", self.screen(everything, _SCREEN_NODES)
         self.forecaster = Forecaster(
             experiment, self.criterion, method, self.seed, executor=executor
@@ -69,9 +64,9 @@ class ResponseSubsetAcquisition(AcquisitionFunction):
         self.known: dict[Subset, float] = {}
         self.set_X_pending(X_pending)
 
-    def screen(self, responses: Sequence[int], nodes: int) -> Screen:
-        """Cheap scores for the subsets of some responses."""
-        return Screen(self.experiment, self.criterion, responses, nodes, substream(self.seed, 2))
+    def screen(self, items: Sequence[int], nodes: int) -> Screen:
+        """Cheap scores for the subsets of some items."""
+        return Screen(self.experiment, self.criterion, items, nodes, substream(self.seed, 2))
 
     def evaluate(
         self, subsets: Sequence[Subset], progress: Progress, share: float = 1.0
@@ -91,13 +86,13 @@ class ResponseSubsetAcquisition(AcquisitionFunction):
     @t_batch_mode_transform()
     def forward(self, X: Tensor) -> Tensor:
         experiment = self.experiment
-        if X.shape[-1] != len(experiment.model.responses):
+        if X.shape[-1] != len(experiment.items):
             raise ValueError(
-                f"X must have {len(experiment.model.responses)} columns, one for each response"
+                f"X must have {len(experiment.items)} columns, one for each {self.kind}"
             )
         if not (((X.double() - 0.5).abs() - 0.5).abs() < 1e-6).all():
             raise ValueError(
-                "X must hold only 0 and 1, since a response cannot be partly measured; "
+                f"X must hold only 0 and 1, since no {self.kind} can be partly measured; "
                 "use a discrete optimiser such as optimize_acqf_discrete"
             )
         masks = (X > 0.5).any(-2).reshape(-1, X.shape[-1]).tolist()
@@ -109,6 +104,78 @@ class ResponseSubsetAcquisition(AcquisitionFunction):
         self.forecaster.outcomes.clear()  # an optimiser may ask about thousands of masks
         values = torch.tensor([self.known[subset] for subset in subsets], dtype=torch.float64)
         return self.criterion.utility(values).to(X.device).view(X.shape[:-2])
+
+
+class ResponseSubsetAcquisition(SubsetAcquisition):
+    """−log(criterion) of the preposterior covariance (Eq. 10), over 0/1 masks `batch x q x m`.
+
+    The `q` rows and any `X_pending` are joined, so one-hot rows give greedy selection. The empty
+    mask has the present covariance's value. Every mask reads the same random numbers, and is
+    computed once. A criterion that is a function is negated without the logarithm.
+
+    Args:
+        model, x, criterion, parameters, noise_covariance, executor: as in `select_responses`, which
+            like the other planners is a search over this acquisition.
+        method: `"bayes"`, `"modular"`, or `"screen"` for the far cheaper Fisher approximation.
+        replicates: for each mask. By default up to 512, until its criterion is known to 4%.
+    """
+
+    kind = "response"
+
+    def __init__(
+        self,
+        model: ModelOrPosterior,
+        x: TableLike,
+        *,
+        criterion: CriterionLike = "trace",
+        parameters: Names | None = None,
+        method: str = "bayes",
+        replicates: int | None = None,
+        noise_covariance: NoiseCovariance = None,
+        seed: int | None = 0,
+        executor: Executor | None = None,
+        X_pending: Tensor | None = None,
+    ) -> None:
+        experiment = Crossing(model, x, noise_covariance)
+        super().__init__(
+            experiment, criterion, parameters, method, replicates, seed, executor, X_pending
+        )
+
+
+class MeasurementAcquisition(SubsetAcquisition):
+    """The same over any list of measurements: masks `batch x q x items`, in the order of `items`.
+
+    Args:
+        candidates: as in `select_measurements`, which is a search over this acquisition.
+        method: `"bayes"`, or `"screen"` for the far cheaper Fisher approximation.
+    """
+
+    kind = "item"
+    experiment: MeasurementList
+
+    def __init__(
+        self,
+        model: ModelOrPosterior,
+        candidates: TableLike,
+        *,
+        criterion: CriterionLike = "trace",
+        parameters: Names | None = None,
+        method: str = "bayes",
+        replicates: int | None = None,
+        seed: int | None = 0,
+        executor: Executor | None = None,
+        X_pending: Tensor | None = None,
+    ) -> None:
+        check_choice(method, ("bayes", "screen"), "method")
+        experiment = MeasurementList(model, candidates)
+        super().__init__(
+            experiment, criterion, parameters, method, replicates, seed, executor, X_pending
+        )
+
+    @property
+    def items(self) -> tuple[Hashable, ...]:
+        """The `item` labels in order of appearance, or the row labels if there are none."""
+        return self.experiment.offers.labels
 
 
 class DesignAcquisition(AcquisitionFunction):

@@ -1,20 +1,33 @@
-"""What may be bought. An item is one response at all the planned settings, and has a cost."""
+"""Which subsets of an experiment's items may be bought, and what each costs."""
 
+import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Real
+from typing import Any
 
 from gpcalib.data.names import Names, check_count, listing, locate
 from gpcalib.data.tables import PerName, by_name
 from gpcalib.planning.knowledge import Subset
 
-__all__ = ["MAX_SIZE", "Candidates"]
+__all__ = ["MAX_SIZE", "Candidates", "check_cost"]
 
 MAX_SIZE = 100
+_SLACK = 1 + 1e-9  # lets 0.1 + 0.2 meet a budget of 0.3
+
+
+def check_cost(cost: Any, name: str, argument: str) -> None:
+    if not isinstance(cost, Real) or not 0 <= float(cost) < math.inf:
+        raise ValueError(f"{argument} needs a non-negative number for {name!r}, not {cost!r}")
 
 
 class Candidates:
-    """Subsets of exactly `size` within any budget; with no size, those that use up the budget."""
+    """Subsets of exactly `size` within any budget; with no size, those that use up the budget.
+
+    Args:
+        installs: for each item, the sensors that it needs and what each costs, once.
+        kind: what the user calls an item.
+    """
 
     def __init__(
         self,
@@ -25,21 +38,21 @@ class Candidates:
         required: Names = (),
         excluded: Names = (),
         largest: int | None = None,
+        installs: Sequence[Mapping[str, float]] = (),
+        kind: str = "response",
     ) -> None:
-        self.names, self.priced = names, costs is not None
-        self.required = tuple(sorted(locate(required, names, "required", "response")))
-        barred = set(locate(excluded, names, "excluded", "response"))
+        self.names, self.installs = names, installs
+        self.priced = costs is not None or bool(installs)
+        self.required = tuple(sorted(locate(required, names, "required", kind)))
+        barred = set(locate(excluded, names, "excluded", kind))
         if both := [names[j] for j in self.required if j in barred]:
             raise ValueError(f"{listing(both)} is both required and excluded")
         self.items = [j for j in range(len(names)) if j not in barred]
         if not self.items:
-            raise ValueError("excluded leaves no response to measure")
-        self.costs = by_name(1.0 if costs is None else costs, names, "costs", "response")
+            raise ValueError(f"excluded leaves no {kind} to measure")
+        self.costs = by_name(1.0 if costs is None else costs, names, "costs", kind)
         for j in self.items:
-            if not isinstance(self.costs[j], Real) or not 0 <= self.costs[j] < math.inf:
-                raise ValueError(
-                    f"costs needs a non-negative number for {names[j]!r}, not {self.costs[j]!r}"
-                )
+            check_cost(self.costs[j], names[j], "costs")
         if size is None and budget is None:
             raise ValueError("give a size, a budget, or both")
         if budget is not None and not (isinstance(budget, Real) and budget >= 0):
@@ -50,35 +63,57 @@ class Candidates:
             if size is None
             else check_count(size, "size", least, min(len(self.items), MAX_SIZE))
         )
-        # The slack lets 0.1 + 0.2 meet a budget of 0.3.
-        self.budget = math.inf if budget is None else budget * (1 + 1e-9)
+        self.budget = math.inf if budget is None else budget * _SLACK
         self.optional = sorted(set(self.items) - set(self.required), key=self.costs.__getitem__)
-        cheapest = self.cost(
-            (*self.required, *self.optional[: (self.size or least) - len(self.required)])
-        )
-        if cheapest > self.budget:
+        if (cheapest := self.cost(self.cheapest(self.size or least))) > self.budget:
             raise ValueError(
                 f"budget {budget:g} is too small: the cheapest choice costs {cheapest:g}"
             )
 
         self.largest = self.size or max(largest or MAX_SIZE, least)
-        cheap = (*self.required, *self.optional)[: MAX_SIZE + 1]
-        if not (size or largest) and len(cheap) > MAX_SIZE and self.cost(cheap) <= self.budget:
-            raise ValueError(f"budget {budget:g} buys more than the limit of {MAX_SIZE} responses")
+        cheap = () if size or largest else self.cheapest(MAX_SIZE + 1)
+        if len(cheap) > MAX_SIZE and self.cost(cheap) <= self.budget:
+            raise ValueError(f"budget {budget:g} buys more than the limit of {MAX_SIZE} {kind}s")
+
+    def among(self, items: Iterable[int], required: Subset | None = None) -> "Candidates":
+        """The same choice, where only these and the required ones are on offer."""
+        twin = copy.copy(self)
+        twin.required = self.required if required is None else required
+        twin.items = sorted({*items, *twin.required})
+        twin.optional = sorted(set(twin.items) - set(twin.required), key=self.costs.__getitem__)
+        return twin
+
+    def within(self, budget: float) -> "Candidates":
+        twin = copy.copy(self)
+        twin.budget = budget * _SLACK
+        return twin
 
     def cost(self, subset: Subset) -> float:
-        return float(sum(self.costs[j] for j in subset))
+        total = float(sum(map(self.costs.__getitem__, subset)))
+        if not self.installs:
+            return total
+        return total + sum({n: c for j in subset for n, c in self.installs[j].items()}.values())
+
+    def cheapest(self, size: int) -> Subset:
+        """The required items, filled up with whichever adds the least, one at a time."""
+        subset, left = self.required, list(self.optional)
+        while left and len(subset) < size:
+            # Those that need the same sensors are in order of cost, so only the first can win.
+            firsts = {frozenset(self.installs[j] if self.installs else ()): j for j in left[::-1]}
+            left.remove(best := min(firsts.values(), key=lambda j: self.cost((*subset, j))))
+            subset = (*subset, best)
+        return tuple(sorted(subset))
 
     def label(self, subset: Subset) -> tuple[str, ...]:
         return tuple(self.names[j] for j in subset)
 
     def viable(self, subset: Subset) -> bool:
-        """Whether the subset is, or can be filled up to, an allowed one."""
+        """Whether the subset is allowed, or might be filled up to one that is."""
         short = (self.size or len(subset)) - len(subset)
         if len(subset) > self.largest or self.budget == math.inf:
             return len(subset) <= self.largest
         filling = [j for j in self.optional[: len(subset) + short] if j not in subset][:short]
-        return self.cost((*subset, *filling)) <= self.budget
+        return self.cost(subset) + sum(self.costs[j] for j in filling) <= self.budget
 
     def additions(self, subset: Subset, after: int = -1) -> Iterator[Subset]:
         grown = (

@@ -1,7 +1,9 @@
 """What a plan is judged by. Smaller is better."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from numbers import Real
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +18,7 @@ from gpcalib.model.measurements import Measurements
 from gpcalib.numerics.copying import snapshot
 from gpcalib.planning.knowledge import Knowledge
 
-__all__ = ["Criterion", "CriterionLike", "PredictionVariance"]
+__all__ = ["Criterion", "CriterionLike", "PredictionVariance", "Shortfall"]
 
 _MAX_TARGETS = 256
 _BOUNDLESS = 1e30  # a standardised variance
@@ -48,7 +50,13 @@ class PredictionVariance:
         vars(self).update(snapshot(vars(self)))
 
 
-CriterionLike = str | Callable[[Tensor], Tensor | float] | PredictionVariance
+class Shortfall(NamedTuple):
+    """A criterion: the largest variance of any parameter, over that of its stated sd."""
+
+    sd: Mapping[str, float]
+
+
+CriterionLike = str | Callable[[Tensor], Tensor | float] | PredictionVariance | Shortfall
 
 
 class Criterion:
@@ -74,13 +82,30 @@ class Criterion:
             self.responses = locate(stated.responses, self.model.responses, "criterion", "response")
             if not 0 < len(self.x) * len(self.responses) <= _MAX_TARGETS:
                 raise ValueError(f"criterion must name from 1 to {_MAX_TARGETS} predictions")
+        elif isinstance(stated, Shortfall):
+            self._aim_at(stated.sd, knowledge.unit)
         elif not callable(stated):
             check_choice(stated, list(_NAMED), "criterion")
         else:
             self(knowledge.covariance, None)
 
+    def _aim_at(self, sd: Mapping[str, float], unit: Tensor) -> None:
+        if not isinstance(sd, Mapping) or not sd:
+            raise TypeError("target_sd must map some parameters' names to the sds that you need")
+        model = self.model
+        positions = locate(list(sd), model.parameters, "target_sd", "parameter")
+        for position, (name, value) in zip(positions, sd.items(), strict=True):
+            if position not in model.free:
+                raise ValueError(f"target_sd names {name!r}, which the prior holds fixed")
+            if not isinstance(value, Real) or not value > 0:
+                raise ValueError(f"target_sd needs a positive number for {name!r}, not {value!r}")
+        self.kept = [model.free.index(position) for position in positions]
+        self.wanted = (unit.new_tensor([*map(float, sd.values())]) / unit[self.kept]).square()
+
     @property
     def name(self) -> str:
+        if isinstance(self.stated, Shortfall):
+            return "variance over the target's"
         if self.predicts:
             return "prediction variance"
         return self.stated if isinstance(self.stated, str) else "criterion"
@@ -102,6 +127,8 @@ class Criterion:
         covariance = covariance[..., self.kept, :][..., self.kept]
         if isinstance(self.stated, str):
             return _NAMED[self.stated](covariance)
+        if isinstance(self.stated, Shortfall):
+            return (covariance.diagonal(dim1=-2, dim2=-1) / self.wanted).amax(-1)
         # One matrix at a time, so that a user's function need not know about batches.
         flat = covariance.reshape(-1, *covariance.shape[-2:])
         values = [torch.as_tensor(self.stated(each), dtype=flat.dtype).to(flat) for each in flat]

@@ -1,33 +1,23 @@
-"""What is known before an experiment, and where it will measure."""
+"""What is known before an experiment."""
 
-from collections.abc import Sequence
-
-import pandas as pd
 import torch
 from torch import Tensor
 
 from gpcalib.calibration.posterior import Posterior
 from gpcalib.data.names import Names, locate
-from gpcalib.data.tables import TableLike
-from gpcalib.emulation.gp.runs import distinct_rows
 from gpcalib.model.calibration_model import CalibrationModel
-from gpcalib.model.design import Design, check_side
-from gpcalib.model.known_noise import NoiseCovariance, read_noise_covariance
-from gpcalib.model.logs.knots import LONG
+from gpcalib.model.design import Design
 from gpcalib.model.priors import Values
 from gpcalib.numerics.random import Stream
-from gpcalib.planning.long_plans import DRAWS, condense_plan
 
-__all__ = ["TILT", "Experiment", "Knowledge", "ModelOrPosterior", "Subset"]
+__all__ = ["TILT", "Knowledge", "ModelOrPosterior", "Subset"]
 
-_MAX_ROWS = 200_000
-_MOST_EXACT = 500  # settings, where independent or stated errors are planned for as they stand
 TILT = _SHIFT, _STRETCH = 0.8, 1.3
 """Of a long-tailed site's normal score. Its top 5% then gets a quarter of the draws."""
 
 ModelOrPosterior = CalibrationModel | Posterior
 Subset = tuple[int, ...]
-"""Positions of responses, in order."""
+"""Positions of items, such as responses, in order."""
 
 
 class Knowledge:
@@ -115,80 +105,3 @@ class Knowledge:
     @property
     def past_entries(self) -> int:
         return 0 if self.past is None else len(self.past.means)
-
-
-class Experiment(Knowledge):
-    """The same, with the settings at which each chosen response will be measured."""
-
-    def __init__(
-        self,
-        source: ModelOrPosterior,
-        x: TableLike,
-        noise_covariance: NoiseCovariance = None,
-        responses: Names | None = None,
-    ) -> None:
-        """A bare `noise_covariance` covers the `responses` in their order, or else all of them."""
-        super().__init__(source)
-        emulator = self.model.emulator
-        table = emulator.input_space.to_unit(given := emulator.input_space.settings(x))
-        if len(table) > _MAX_ROWS:
-            raise ValueError(f"x has {len(table)} rows; the limit for a plan is {_MAX_ROWS}")
-        self.settings, row = distinct_rows(table)
-        self.count, self.noise = torch.bincount(row), None
-        self.condensed, names = None, emulator.responses
-        listed = locate(names if responses is None else responses, names, "responses", "response")
-        has_own = self.model.independent_errors or self.model.has_stated_correlation
-        if (
-            noise_covariance is None
-            and listed
-            and len(self.settings) > (_MOST_EXACT if has_own else LONG)
-        ):
-            logs = self.posterior.condensed if self.posterior else None
-            values, learned = self.draw(DRAWS, 0), logs.noise if logs else []
-            self.condensed = condense_plan(self.model, given, listed, values, learned)
-        if self.condensed:
-            self.settings = self.condensed.settings
-            self.count = row.new_ones(len(self.condensed.settings))
-        elif noise_covariance is not None:
-            # Repeats stay apart, since their errors may differ in how they are correlated.
-            self.settings, self.count = table, torch.ones_like(row)
-            wanted = torch.ones(len(table), len(names), dtype=torch.bool)
-            columns, labels = [names[j] for j in listed], getattr(x, "index", None)
-            labels = labels if isinstance(labels, pd.Index) and len(labels) == len(table) else None
-            stated = read_noise_covariance(noise_covariance, names, columns, wanted, labels)
-            unit = emulator.scale.repeat(len(table))
-            self.noise = stated.to(unit) / unit[:, None] / unit
-
-    def side(self, size: int) -> int:
-        """The number of entries when `size` responses are measured."""
-        return self.past_entries + size * len(self.settings)
-
-    @property
-    def independent(self) -> bool:
-        """Whether neither the likelihood nor the screen needs a matrix."""
-        is_shared = (
-            self.noise is not None
-            or self.condensed
-            or (self.past and self.past.design.shared is not None)
-        )
-        return self.model.independent_errors and not is_shared and not self.model.terms
-
-    def matrix_size(self, size: int) -> int:
-        """About how many numbers the likelihood of `size` responses holds for each θ."""
-        side = self.side(size)
-        return side * (min(side, 1 + len(self.unit)) if self.independent else side)
-
-    def check_size(self, size: int) -> None:
-        if not self.independent:
-            check_side(self.side(size))
-
-    def design(self, responses: Sequence[int]) -> Design:
-        design = Design.crossing(self.settings, responses, self.count)
-        if self.condensed:
-            design = design.as_estimates(
-                torch.block_diag(*map(self.condensed.covariances.get, responses))
-            )
-        elif self.noise is not None:
-            cell = design.setting * len(self.model.responses) + design.response
-            design = design.with_covariance(self.noise[cell[:, None], cell])
-        return self.after(design)

@@ -19,7 +19,7 @@ def plain(name: str, width: int = 26) -> str:
 
 
 def joined(names: Sequence[str]) -> str:
-    return plain(" + ".join(names), 46)
+    return plain(" + ".join(map(str, names)), 46)
 
 
 def single(ax: Any, size: tuple[float, float]) -> Any:

@@ -25,7 +25,7 @@ from gpcalib.model.probe import Probe
 from gpcalib.model.sensors import CorrelatedNoise, Gain, Offset
 from gpcalib.model.specimens.pieces import Specimens
 from gpcalib.planning.choose.front import Front
-from gpcalib.planning.choose.ranking import Entry, Ranking
+from gpcalib.planning.choose.ranking import Entry, Ranking, Selection
 from gpcalib.planning.choose.robustness import Robustness
 from gpcalib.planning.choose.settings import Plan
 from gpcalib.planning.forecast.result import Forecast
@@ -52,6 +52,7 @@ KINDS: dict[str, Any] = {
     "forecast": Forecast,
     "entry": Entry,
     "ranking": Ranking,
+    "selection": Selection,
     "front": Front,
     "plan": Plan,
     "robustness": Robustness,

@@ -101,7 +101,7 @@ def stock_model(x, y, specimen):
 
 
 def cracks(options):
-    """To an effective sample size of 400. NUTS's time after its warm-up is scaled up to that."""
+    """To an effective sample size of 400."""
     table = pd.read_csv(options.data / "crack_growth" / "experiments.csv")
     emulator = gc.as_emulator(
         paris, inputs={"kilocycles": (0, 260)}, parameters=CRACK_RANGES, responses="half_crack_mm"
@@ -110,6 +110,11 @@ def cracks(options):
         model = gc.CalibrationModel(emulator, varying=list(CRACK_RANGES), **stated)
         found, seconds = timed(gc.calibrate, model, table, specimens="specimen", ess=400)
         print(f"{name}: {seconds:.1f} s\n{found}\n", flush=True)
+
+
+def stock_nuts(options):
+    """The same without a discrepancy. The time after the warm-up is scaled up to that size."""
+    table = pd.read_csv(options.data / "crack_growth" / "experiments.csv")
     data = (
         torch.tensor(c)
         for c in (
@@ -142,7 +147,7 @@ if __name__ == "__main__":
     loaded = [getattr(gc, name) for name in gc.__all__]  # so that no timing includes an import
     command_line(
         __doc__ + " All the parts need --data.",
-        {part.__name__: part for part in (emulators, climate, cracks)},
+        {part.__name__: part for part in (emulators, climate, cracks, stock_nuts)},
         peer_python=(sys.executable, "a Python that has surmise and pyBASS"),
         draws=(150, "of NUTS, after as many to warm up"),
     )

@@ -13,8 +13,8 @@ import gpcalib as gc
 from gpcalib.model.likelihood import Likelihood
 from gpcalib.numerics.batching import in_chunks
 from gpcalib.numerics.random import Stream
+from gpcalib.planning.experiments import Crossing
 from gpcalib.planning.forecast import solve
-from gpcalib.planning.knowledge import Experiment
 from gpcalib.problems import LAWS
 from scripts.studies.runner import command_line, resumable, show
 
@@ -58,7 +58,7 @@ CASES = {
 @torch.no_grad()
 def brute_force(model, x):
     """Each parameter's forecast sd, and its standard error."""
-    experiment = Experiment(model, x)
+    experiment = Crossing(model, x)
     likelihood = Likelihood(model, experiment.design([0]))
     truth, nodes = experiment.draw(DATA_SETS, 1001), experiment.draw(NODES, 1002)
     scores = Stream(1003, model.device).normal(DATA_SETS, *likelihood.layout.entries.shape)

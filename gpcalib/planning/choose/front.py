@@ -3,22 +3,30 @@
 import math
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from typing import Any
 
 import pandas as pd
 
 from gpcalib import plots
 from gpcalib.data.display import Tabular
 from gpcalib.data.names import Names, check_count
+from gpcalib.data.offers import is_list
 from gpcalib.data.tables import PerName, TableLike
 from gpcalib.model.known_noise import NoiseCovariance
 from gpcalib.numerics.progress import progress_in_stages
-from gpcalib.planning.acquisitions import ResponseSubsetAcquisition
+from gpcalib.planning.acquisitions import (
+    MeasurementAcquisition,
+    ResponseSubsetAcquisition,
+    SubsetAcquisition,
+)
 from gpcalib.planning.candidates import MAX_SIZE, Candidates
-from gpcalib.planning.choose.ranking import Ranking, rank
+from gpcalib.planning.choose.measurements import on_offer
+from gpcalib.planning.choose.ranking import Chosen, Ranking, in_words, rank
 from gpcalib.planning.choose.search import pareto_front
 from gpcalib.planning.choose.shortlist import screen_searches
+from gpcalib.planning.choose.sifting import sift
 from gpcalib.planning.criteria import CriterionLike
-from gpcalib.planning.knowledge import ModelOrPosterior
+from gpcalib.planning.knowledge import Knowledge, ModelOrPosterior
 from gpcalib.plots.types import Panel
 
 __all__ = ["Front", "cost_front"]
@@ -39,7 +47,7 @@ class Front(Tabular):
         kept = table.loc[rows].drop(columns=["tied", "screen", "replicates"])
         return kept.set_axis(pd.RangeIndex(1, len(kept) + 1))
 
-    def best_within(self, budget: float) -> tuple[str, ...]:
+    def best_within(self, budget: float) -> Chosen:
         """The best subset on the front that costs no more than `budget`."""
         table = self.to_frame()
         affordable = table[table["cost"] <= budget * (1 + 1e-9)]
@@ -47,17 +55,20 @@ class Front(Tabular):
             raise ValueError(
                 f"budget {budget:g} is too small: the front starts at {table['cost'].min():g}"
             )
-        return affordable["responses"].iloc[-1]
+        return affordable[self.ranking.column].iloc[-1]
 
     def plot(self, ax: "Panel | None" = None) -> Panel:
         """The criterion against cost."""
         table = self.to_frame()
         cost, value = table["cost"].to_numpy(), table["criterion"].to_numpy()
-        return plots.front(list(table["responses"]), cost, value, self.ranking.criterion, ax)
+        return plots.front(
+            list(table[self.ranking.column]), cost, value, self.ranking.criterion, ax
+        )
 
     def _shown(self) -> pd.DataFrame:
-        table = self.to_frame()[["responses", "cost", "criterion", "stderr"]]
-        return table.assign(responses=table["responses"].map(" + ".join))
+        column = self.ranking.column
+        table = self.to_frame()[[column, "cost", "criterion", "stderr"]]
+        return table.assign(**{column: table[column].map(in_words)})
 
     def _caption(self) -> str:
         return f"Cost against {self.ranking.criterion}"
@@ -67,7 +78,8 @@ def cost_front(
     model: ModelOrPosterior,
     x: TableLike,
     *,
-    costs: PerName[float] = 1.0,
+    costs: PerName[float] = None,
+    install: PerName[float] = None,
     budget: float = math.inf,
     largest: int = 12,
     required: Names = (),
@@ -85,20 +97,33 @@ def cost_front(
     The screens propose the front, thinned to at most 26 points, and forecasts
     on common random numbers settle it. The arguments are those of `select_responses`, but
     that by default the `replicates` grow until every point's criterion is known to 4%.
+
+    If `x` has a column `response`, it is a list of candidates as in `select_measurements`, and
+    `install` applies.
     """
-    acquisition = ResponseSubsetAcquisition(
-        model,
-        x,
-        criterion=criterion,
-        parameters=parameters,
-        noise_covariance=noise_covariance,
-        replicates=replicates,
-        seed=seed,
-        executor=executor,
-    )
-    names, largest = acquisition.model.responses, check_count(largest, "largest", 1, MAX_SIZE)
-    candidates = Candidates(names, None, costs, budget, required, excluded, largest)
+    largest = check_count(largest, "largest", 1, MAX_SIZE)
+    options: dict[str, Any] = {"criterion": criterion, "parameters": parameters, "seed": seed}
+    options |= {"replicates": replicates, "executor": executor}
+    acquisition: SubsetAcquisition
+    if is_list(x, Knowledge(model).model.emulator.input_space):
+        if costs is not None or noise_covariance is not None:
+            raise ValueError(
+                "a list takes no costs or noise_covariance; give it the columns 'cost' and 'sd'"
+            )
+        acquisition = listed = MeasurementAcquisition(model, x, **options)
+        candidates = on_offer(listed, install, None, budget, required, excluded, largest)
+        candidates.priced = True
+    else:
+        if install is not None:
+            raise ValueError("install is for a list of measurements, with a column 'response'")
+        acquisition = ResponseSubsetAcquisition(
+            model, x, noise_covariance=noise_covariance, **options
+        )
+        names, costs = acquisition.model.responses, 1.0 if costs is None else costs
+        candidates = Candidates(names, None, costs, budget, required, excluded, largest)
     with progress_in_stages("Tracing the front", progress) as stages:
+        if isinstance(acquisition, MeasurementAcquisition):
+            candidates = sift(acquisition, candidates, stages, every_size=True)[0]
         stages.stage(0.2, 2)
         local, confusion = screen_searches(acquisition, candidates)
         subsets = set()

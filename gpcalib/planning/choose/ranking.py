@@ -1,7 +1,7 @@
 """The result of choosing among subsets."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import pandas as pd
 
@@ -12,11 +12,17 @@ from gpcalib.planning.choose.race import RESOLUTION
 from gpcalib.planning.forecast.forecaster import Forecaster
 from gpcalib.planning.forecast.result import Forecast
 from gpcalib.planning.knowledge import Subset
+from gpcalib.planning.lists import MeasurementList
 from gpcalib.plots.types import Panel
 
-__all__ = ["Entry", "Ranking", "rank"]
+__all__ = ["Entry", "Ranking", "Selection", "in_words", "rank"]
 
-Responses = tuple[str, ...]
+Chosen = tuple[Any, ...]
+"""The names of responses, or the labels of items."""
+
+
+def in_words(chosen: Chosen) -> str:
+    return " + ".join(map(str, chosen))
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +35,11 @@ class Entry:
     tied: bool
     cost: float | None
     screen: float
+    items: Chosen = ()  # where they are not simply the responses
+
+    @property
+    def chosen(self) -> Chosen:
+        return self.items or self.forecast.responses
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -41,20 +52,21 @@ class Ranking(Tabular):
 
     criterion: str
     entries: tuple[Entry, ...]
-    screened: dict[Responses, float]
+    screened: dict[Chosen, float]
+    column: ClassVar[str] = "responses"
 
     @property
-    def best(self) -> Responses:
-        return self.entries[0].forecast.responses
+    def best(self) -> Chosen:
+        return self.entries[0].chosen
 
     @property
-    def tied(self) -> list[Responses]:
+    def tied(self) -> list[Chosen]:
         """The best subset, and those whose criterion is within 2% of its own."""
-        return [entry.forecast.responses for entry in self.entries if entry.tied]
+        return [entry.chosen for entry in self.entries if entry.tied]
 
     @property
-    def forecasts(self) -> dict[Responses, Forecast]:
-        return {entry.forecast.responses: entry.forecast for entry in self.entries}
+    def forecasts(self) -> dict[Chosen, Forecast]:
+        return {entry.chosen: entry.forecast for entry in self.entries}
 
     def to_frame(self) -> pd.DataFrame:
         """One row for each subset that was forecast, with every uncertain parameter's audit.
@@ -66,7 +78,7 @@ class Ranking(Tabular):
         rows = []
         for entry in self.entries:
             forecast = entry.forecast
-            row: dict[str, Any] = {"responses": forecast.responses}
+            row: dict[str, Any] = {self.column: entry.chosen}
             row |= {} if entry.cost is None else {"cost": entry.cost}
             row |= {"criterion": entry.value, "stderr": entry.stderr, "tied": entry.tied}
             audit = forecast.to_frame().query("prior_sd > 0")
@@ -79,12 +91,12 @@ class Ranking(Tabular):
         """The criterion of the leading subsets, with two standard errors."""
         table = self.to_frame().head(25)
         value, stderr, tied = (table[name].to_numpy() for name in ("criterion", "stderr", "tied"))
-        return plots.ranking(list(table["responses"]), value, stderr, tied, self.criterion, ax)
+        return plots.ranking(list(table[self.column]), value, stderr, tied, self.criterion, ax)
 
     def _shown(self) -> pd.DataFrame:
         """With many parameters, the audit is cut down to the worst coverage."""
         table = self.to_frame().drop(columns=["screen"])
-        table["responses"] = table["responses"].map(" + ".join)
+        table[self.column] = table[self.column].map(in_words)
         audit = [name for name in table if name.endswith("]")]
         if len(audit) <= 6:
             return table
@@ -92,7 +104,34 @@ class Ranking(Tabular):
         return table.drop(columns=audit).assign(least_coverage=worst)
 
     def _caption(self) -> str:
-        return f"Measure {' + '.join(self.best)} (by {self.criterion}; smaller is better)"
+        return f"Measure {in_words(self.best)} (by {self.criterion}; smaller is better)"
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Selection(Ranking):
+    """Subsets of a list of measurements, best first, each as its items or row labels."""
+
+    rows: dict[str, list[Any]]
+    column: ClassVar[str] = "items"
+
+    @property
+    def measurements(self) -> pd.DataFrame:
+        """The candidates' rows in the best subset. Add a column `value`, and calibrate."""
+        return pd.DataFrame(self.rows["data"], self.rows["index"], self.rows["columns"])
+
+    @property
+    def forecast(self) -> Forecast:
+        """Of the best subset."""
+        return self.entries[0].forecast
+
+    def _shown(self) -> pd.DataFrame:
+        return self.measurements
+
+    def _caption(self) -> str:
+        sds = self.forecast.to_frame().query("prior_sd > 0")["sd"]
+        expected = ", ".join(f"{name} ± {sd:.3g}" for name, sd in sds.items())
+        price = "" if (cost := self.entries[0].cost) is None else f", at a cost of {cost:g}"
+        return f"Measure these{price}, and expect {expected}"
 
 
 def rank(
@@ -103,6 +142,8 @@ def rank(
 ) -> Ranking:
     """Of the subsets that have `values` of the criterion."""
     best = min(values.values())
+    experiment = forecaster.experiment
+    label, is_list = experiment.label, isinstance(experiment, MeasurementList)
     entries = [
         Entry(
             forecaster.forecast(subset),
@@ -111,11 +152,14 @@ def rank(
             value - best <= RESOLUTION * abs(best),
             candidates.cost(subset) if candidates.priced else None,
             screen[subset],
+            label(subset) if is_list else (),
         )
         for subset, value in values.items()
     ]
     entries.sort(key=lambda entry: (entry.value, -entry.forecast.replicates))
     leading = sorted(screen, key=screen.__getitem__)[:1000]
-    return Ranking(
-        forecaster.criterion.name, tuple(entries), {candidates.label(s): screen[s] for s in leading}
-    )
+    found = forecaster.criterion.name, tuple(entries), {label(s): screen[s] for s in leading}
+    if not isinstance(experiment, MeasurementList):
+        return Ranking(*found)
+    best_subset = next(subset for subset in values if label(subset) == entries[0].items)
+    return Selection(*found, experiment.rows(best_subset).to_dict("split"))

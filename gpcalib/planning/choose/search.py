@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import islice
 from typing import TypeVar
 
@@ -15,6 +16,8 @@ Item = TypeVar("Item")
 _MAX_EXCHANGES = 20
 _MAX_DEPTH = 12  # the subset size that the beam's width allows for, where only a budget is given
 _FIRST_WIDENING = 4  # of the beam that grows into pairs
+_MOST_NEIGHBOURS = 2000  # members times outsiders, up to which every exchange is tried
+_TRIED = 6  # beyond that: the weakest members, and the most promising outsiders
 
 
 def pareto_front(
@@ -52,7 +55,46 @@ class SubsetSearch:
             self._grow()
             if exchange:
                 self._exchange()
-        return self._best(filter(self.candidates.complete, self.scores))
+        if not (found := self._best(filter(self.candidates.complete, self.scores))):
+            raise ValueError("budget is too small for that size, once the sensors are installed")
+        return found
+
+    def improve(self, subset: Subset) -> Subset:
+        """By only the most promising exchanges, from a subset that is already good."""
+        self.visit([subset])
+        for _ in range(_MAX_EXCHANGES):
+            self.visit(rivals := [*self._promising(subset).neighbours(subset)])
+            if (best := self._best([subset, *rivals])[0]) == subset:
+                break
+            subset = best
+        return subset
+
+    def _promising(self, subset: Subset) -> Candidates:
+        """A choice between the members that give least for their cost and the outsiders' most."""
+        candidates = self.candidates
+        inside = [j for j in subset if j not in candidates.required]
+        outside = [j for j in candidates.optional if j not in subset]
+
+        def by_worth(items: list[int]) -> list[int]:
+            if len(items) <= _TRIED:
+                return items
+            others = [tuple(sorted({*subset} ^ {j})) for j in items]
+            worth = map(partial(self._worth, subset), others, self.score(others))
+            return [j for _, j in sorted(zip(worth, items, strict=True))]
+
+        leaving = by_worth(inside)[:_TRIED]
+        staying = tuple(j for j in subset if j not in leaving)
+        return candidates.among([*leaving, *by_worth(outside)[-_TRIED:]], staying)
+
+    def _worth(self, subset: Subset, other: Subset, score: float) -> float:
+        """Of the one item by which they differ: what it gains, for its cost if money is short."""
+        candidates, gain = self.candidates, abs(self.scores[subset] - score)
+        price = abs(candidates.cost(other) - candidates.cost(subset))
+        return (
+            gain
+            if candidates.budget == math.inf
+            else gain / (price + 1e-9 * candidates.budget + 1e-300)
+        )
 
     def visit(self, subsets: Iterable[Subset]) -> None:
         fresh = sorted(
@@ -69,7 +111,7 @@ class SubsetSearch:
         candidates = self.candidates
         depth = candidates.size or int(min(len(candidates.items), _MAX_DEPTH))
         width = max(1, self.effort // (depth * len(candidates.optional)))
-        beam = [candidates.required]
+        beam = [thrifty := candidates.required]
         self.visit(beam)
         while grown := {new for subset in beam for new in candidates.additions(subset)}:
             self.visit(grown)
@@ -80,9 +122,28 @@ class SubsetSearch:
             if candidates.priced and (candidates.size is None or candidates.budget < math.inf):
                 front = self.front(ordered)
                 beam += front[:: max(1, len(front) // width)]
+                beam.append(thrifty := self._best_value(thrifty))
+
+    def _best_value(self, subset: Subset) -> Subset:
+        """With the item added that gains the most for its cost, if any can be."""
+        if not (grown := list(self.candidates.additions(subset))):
+            return subset
+        self.visit(grown)
+        if not subset:  # which has no score, so the worst single item stands in
+            worst = max(map(self.scores.__getitem__, grown))
+            return max(
+                grown, key=lambda s: (worst - self.scores[s]) / (self.candidates.cost(s) or 1e-300)
+            )
+        return max(grown, key=lambda s: self._worth(subset, s, self.scores[s]))
 
     def front(self, subsets: Iterable[Subset]) -> list[Subset]:
         return pareto_front(subsets, self.candidates.cost, self.scores.__getitem__)
+
+    def _neighbours(self, subset: Subset) -> Iterable[Subset]:
+        candidates = self.candidates
+        removals = len(subset) * (1 if candidates.size else max(1, len(subset) // 2))
+        is_small = removals * len(candidates.optional) <= _MOST_NEIGHBOURS
+        return (candidates if is_small else self._promising(subset)).neighbours(subset)
 
     def _exchange(self) -> None:
         candidates = self.candidates
@@ -95,5 +156,5 @@ class SubsetSearch:
             leaders = {*ordered[:width], *with_money_left} - tried
             if not leaders:
                 return
-            self.visit(new for subset in leaders for new in candidates.neighbours(subset))
+            self.visit([new for subset in leaders for new in self._neighbours(subset)])
             tried |= leaders

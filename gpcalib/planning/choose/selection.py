@@ -1,5 +1,6 @@
 """`select_responses`: screen the subsets (Fig. 4), then forecast the best of them (Fig. 3)."""
 
+from collections.abc import Sequence
 from concurrent.futures import Executor
 
 import torch
@@ -7,18 +8,18 @@ import torch
 from gpcalib.data.names import Names, check_choice
 from gpcalib.data.tables import PerName, TableLike
 from gpcalib.model.known_noise import NoiseCovariance
-from gpcalib.numerics.progress import progress_in_stages
-from gpcalib.planning.acquisitions import ResponseSubsetAcquisition
+from gpcalib.numerics.progress import Progress, progress_in_stages
+from gpcalib.planning.acquisitions import ResponseSubsetAcquisition, SubsetAcquisition
 from gpcalib.planning.candidates import Candidates
 from gpcalib.planning.choose.race import race
 from gpcalib.planning.choose.ranking import Ranking, rank
 from gpcalib.planning.choose.shortlist import shortlist_of
 from gpcalib.planning.criteria import CriterionLike
-from gpcalib.planning.knowledge import ModelOrPosterior
+from gpcalib.planning.knowledge import ModelOrPosterior, Subset
 
-__all__ = ["select_responses"]
+__all__ = ["decide", "select_responses"]
 
-_SHORTLIST = 10
+_SHORTLIST, _AFTER_SIFTING = 10, 3  # the leaders of a long list are nearly the same
 
 
 @torch.inference_mode(False)
@@ -72,13 +73,23 @@ def select_responses(
         executor=executor,
     )
     candidates = Candidates(acquisition.model.responses, size, costs, budget, required, excluded)
-    count = _SHORTLIST if shortlist is None else shortlist
     with progress_in_stages("Choosing", progress) as stages:
-        subsets, scores = shortlist_of(acquisition, candidates, count, stages)
-        if replicates is None:
-            screen = {subset: scores[subset] for subset in subsets}
-            found = race(acquisition.forecaster, screen, stages, all_of_them=shortlist is not None)
-            values = {subset: standing.value for subset, standing in found.items()}
-        else:
-            values = dict(zip(subsets, acquisition.evaluate(subsets, stages), strict=True))
+        values, scores = decide(acquisition, candidates, shortlist, stages)
     return rank(acquisition.forecaster, candidates, values, scores)
+
+
+def decide(
+    acquisition: SubsetAcquisition,
+    candidates: Candidates,
+    shortlist: int | None,
+    progress: Progress,
+    known: Sequence[Subset] = (),
+) -> tuple[dict[Subset, float], dict[Subset, float]]:
+    """The criterion of each subset that was forecast, and the screen's scores."""
+    count = (_AFTER_SIFTING if known else _SHORTLIST) if shortlist is None else shortlist
+    subsets, scores = shortlist_of(acquisition, candidates, count, progress, known)
+    if acquisition.replicates:
+        return dict(zip(subsets, acquisition.evaluate(subsets, progress), strict=True)), scores
+    screen = {subset: scores[subset] for subset in subsets}
+    found = race(acquisition.forecaster, screen, progress, all_of_them=shortlist is not None)
+    return {subset: standing.value for subset, standing in found.items()}, scores

@@ -7,7 +7,7 @@ from gpcalib.data.names import check_count
 from gpcalib.model import cost
 from gpcalib.model.likelihood import Likelihood
 from gpcalib.numerics.progress import Progress
-from gpcalib.planning.acquisitions import ResponseSubsetAcquisition
+from gpcalib.planning.acquisitions import SubsetAcquisition
 from gpcalib.planning.candidates import Candidates
 from gpcalib.planning.choose.search import SubsetSearch
 from gpcalib.planning.forecast.solve import LONGEST_SIDE
@@ -32,14 +32,15 @@ class Shortlist(NamedTuple):
 
 
 def screen_searches(
-    acquisition: ResponseSubsetAcquisition, candidates: Candidates
+    acquisition: SubsetAcquisition, candidates: Candidates
 ) -> tuple[SubsetSearch, SubsetSearch]:
     """Searches on a coarse screen's local score and on its confusion, each with its effort."""
     experiment = acquisition.experiment
-    design = experiment.design(candidates.items[: candidates.size or 1])
+    shortest = sorted(candidates.items, key=experiment.lengths.__getitem__)
+    design = experiment.design(shortest[: candidates.size or 1])
     cost.check_finishes(Likelihood(experiment.model, design), LONGEST_SIDE, "a forecast")
     screen = acquisition.screen(candidates.items, _SEARCH_NODES)
-    size = experiment.matrix_size(candidates.size or min(len(candidates.items), _TYPICAL_SIZE))
+    size = experiment.matrix_size(shortest[::-1][: candidates.size or _TYPICAL_SIZE])
     effort = max(_LEAST_EFFORT, _SEARCH_WORK // (_SCORE_OVERHEAD + size))
     return (
         SubsetSearch(candidates, screen.local, effort),
@@ -48,12 +49,21 @@ def screen_searches(
 
 
 def shortlist_of(
-    acquisition: ResponseSubsetAcquisition, candidates: Candidates, count: int, progress: Progress
+    acquisition: SubsetAcquisition,
+    candidates: Candidates,
+    count: int,
+    progress: Progress,
+    known: Sequence[Subset] = (),
 ) -> Shortlist:
-    """The best by the two scores: three by the local one for every two by confusion."""
+    """The best by the two scores: three by the local one for every two by confusion.
+
+    Args:
+        known: good subsets, from which the search may go on.
+    """
     count = check_count(count, "shortlist", 1, 10_000)
     progress.stage(_PROGRESS, 2)
     local, confusion = screen_searches(acquisition, candidates)
+    local.visit(known)
     found = local.run()
     progress.finish_task()
     leading = found[: max(_RESCORED, 2 * count)]
@@ -63,7 +73,7 @@ def shortlist_of(
         unconfused = confusion.run(exchange=False)[:count]
         leading = sorted({*leading, *unconfused}, key=lambda subset: (len(subset), subset))
     members = sorted({j for subset in leading for j in subset})
-    nodes = min(_FINAL_NODES, _FINAL_VALUES // acquisition.experiment.matrix_size(len(leading[-1])))
+    nodes = min(_FINAL_NODES, _FINAL_VALUES // acquisition.experiment.matrix_size(leading[-1]))
     fine = acquisition.screen(members, max(_SEARCH_NODES, nodes))
     scores = {subset: local.scores[subset] for subset in found}
     scores |= dict(zip(leading, fine.local(leading), strict=True))

@@ -13,10 +13,11 @@ from gpcalib.numerics.executors import map_shared
 from gpcalib.numerics.progress import Progress
 from gpcalib.numerics.random import substream
 from gpcalib.planning.criteria import Criterion
+from gpcalib.planning.experiments import Experiment
 from gpcalib.planning.forecast.outcomes import Outcomes
 from gpcalib.planning.forecast.result import Forecast
 from gpcalib.planning.forecast.solve import replicate_work, simulate_and_solve
-from gpcalib.planning.knowledge import Experiment, Subset
+from gpcalib.planning.knowledge import Subset
 
 __all__ = ["FEWEST", "Forecaster", "check_replicates"]
 
@@ -84,7 +85,7 @@ class Forecaster:
         """Bring each subset up to its total of replicates, as a `share` of the progress left."""
         batches = []
         for subset, total in totals.items():
-            size = min(_BATCH, max(2, _BATCH_VALUES // self.experiment.matrix_size(len(subset))))
+            size = min(_BATCH, max(2, _BATCH_VALUES // self.experiment.matrix_size(subset)))
             starts = range(self.count(subset), total, size)
             batches += [(subset, range(start, min(start + size, total))) for start in starts]
         progress.stage(share, len(batches))
@@ -133,7 +134,7 @@ class Forecaster:
         stderr = (_jackknife_variance(covariance) + shared_variance).sqrt()
         return Forecast(
             model.parameters,
-            tuple(model.responses[j] for j in subset),
+            tuple(model.responses[j] for j in experiment.responses(subset)),
             widen(unit, 1),
             widen(covariance[0] * unit[:, None] * unit, 2),
             widen(stderr * unit[:, None] * unit, 2),

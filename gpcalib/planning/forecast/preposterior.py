@@ -10,10 +10,11 @@ from gpcalib.model.known_noise import NoiseCovariance
 from gpcalib.numerics.progress import progress_in_stages
 from gpcalib.numerics.random import resolve_seed
 from gpcalib.planning.criteria import Criterion
+from gpcalib.planning.experiments import Crossing
 from gpcalib.planning.forecast.forecaster import Forecaster, check_replicates
 from gpcalib.planning.forecast.result import Forecast
 from gpcalib.planning.forecast.specimens import forecast_specimens
-from gpcalib.planning.knowledge import Experiment, ModelOrPosterior, Subset
+from gpcalib.planning.knowledge import ModelOrPosterior, Subset
 
 __all__ = ["preposterior"]
 
@@ -57,7 +58,7 @@ def preposterior(
         return forecast_specimens(
             model, x, responses, *counts, resolve_seed(seed), progress, executor
         )
-    experiment = Experiment(model, x, noise_covariance, responses)
+    experiment = Crossing(model, x, noise_covariance, responses)
     subset = experiment.locate_responses(responses)
     fixed = (
         None

@@ -15,9 +15,10 @@ from gpcalib.model.priors import Values
 from gpcalib.numerics.batching import in_chunks, select
 from gpcalib.numerics.gaussian import Gaussian
 from gpcalib.numerics.random import Stream, seeded, substream
+from gpcalib.planning.experiments import Experiment
 from gpcalib.planning.forecast.control import Control
 from gpcalib.planning.forecast.proposal import Proposal
-from gpcalib.planning.knowledge import Experiment
+from gpcalib.planning.knowledge import Subset
 
 __all__ = ["Replicates", "simulate"]
 
@@ -81,21 +82,20 @@ class Replicates(NamedTuple):
 
 
 def simulate(
-    experiment: Experiment, likelihood: Likelihood, truth: Values, seed: int
+    experiment: Experiment, subset: Subset, likelihood: Likelihood, truth: Values, seed: int
 ) -> Measurements:
     """Eq. 9 at each row of `truth`, given any past measurements.
 
-    A response's random numbers depend only on the seed and its position, so subsets share them.
+    An item's random numbers depend only on the seed and its position, so subsets share them.
     """
     model, design, layout = experiment.model, likelihood.design, likelihood.layout
-    count, old, n = len(truth["theta"]), experiment.past_entries, len(experiment.settings)
+    count, old = len(truth["theta"]), experiment.past_entries
     scores = [Stream(substream(seed, 0), model.device).normal(count, old)]
     squares = [scores[0] * 0]
-    for j, dof in zip(
-        design.response[old::n].tolist(), design.repeat_dof[old:].split(n), strict=True
-    ):
-        scores.append(Stream(substream(seed, 1, j), model.device).normal(count, n))
-        with seeded(substream(seed, 3, j), model.device):
+    dofs = design.repeat_dof[old:].split([experiment.lengths[item] for item in subset])
+    for item, dof in zip(subset, dofs, strict=True):
+        scores.append(Stream(substream(seed, 1, item), model.device).normal(count, len(dof)))
+        with seeded(substream(seed, 3, item), model.device):
             squares.append(Chi2(dof.clamp_min(1e-9)).sample((count,)) * (dof > 0))
     past, is_old = experiment.past, layout.masked(layout.entries < old)
     seen = torch.zeros_like(design.known)

@@ -15,6 +15,7 @@ from gpcalib.model.likelihood import Likelihood
 from gpcalib.model.priors import Unknowns, Values
 from gpcalib.numerics.random import substream
 from gpcalib.planning.criteria import Criterion
+from gpcalib.planning.experiments import Experiment
 from gpcalib.planning.forecast.control import Control
 from gpcalib.planning.forecast.nodes import NodeSource
 from gpcalib.planning.forecast.outcomes import Outcomes, Solved
@@ -23,7 +24,7 @@ from gpcalib.planning.forecast.quadrature import solve_by_quadrature
 from gpcalib.planning.forecast.replicates import Replicates, simulate
 from gpcalib.planning.forecast.shared_nodes import replicates_to_repay_nodes, solve_on_shared_nodes
 from gpcalib.planning.forecast.tempering import solve_by_tempering, tempering_work
-from gpcalib.planning.knowledge import Experiment, Subset
+from gpcalib.planning.knowledge import Subset
 
 __all__ = ["LONGEST_SIDE", "Solver", "replicate_work", "simulate_and_solve"]
 
@@ -58,7 +59,7 @@ def simulate_and_solve(
 
     likelihood, targets = likelihood_under(model)
     cost.check_finishes(likelihood, LONGEST_SIDE, "a forecast")
-    data = simulate(experiment, likelihood, truth, substream(seed, 0))
+    data = simulate(experiment, subset, likelihood, truth, substream(seed, 0))
 
     unknowns, estimates = model.unknowns(likelihood.responses, design.noisy), {}
     if modular:

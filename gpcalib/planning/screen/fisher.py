@@ -17,7 +17,8 @@ from gpcalib.model.priors import Values
 from gpcalib.numerics.batching import chunks, sum_of_chunks
 from gpcalib.numerics.random import resolve_seed
 from gpcalib.planning.criteria import Criterion
-from gpcalib.planning.knowledge import Experiment, ModelOrPosterior
+from gpcalib.planning.experiments import Crossing, Experiment
+from gpcalib.planning.knowledge import ModelOrPosterior
 from gpcalib.planning.screen.linearised import Linearised, require_slopes
 
 __all__ = ["fisher_information"]
@@ -50,7 +51,7 @@ def fisher_information(
         noise_covariance: as in `preposterior`.
     """
     check_choice(kind, ("expected", "observed"), "kind")
-    experiment = Experiment(model, x, noise_covariance, responses)
+    experiment = Crossing(model, x, noise_covariance, responses)
     subset = experiment.locate_responses(responses)
     require_slopes(experiment)
     if kind == "observed" and experiment.past is not None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from itertools import groupby
+from itertools import accumulate, chain, groupby, pairwise
 
 import torch
 from torch import Tensor
@@ -15,7 +15,8 @@ from gpcalib.numerics.batching import chunk_size, in_chunks
 from gpcalib.numerics.linalg import LOG2_E
 from gpcalib.numerics.parallel import checkpoint, run_tasks
 from gpcalib.planning.criteria import Criterion
-from gpcalib.planning.knowledge import Experiment, Subset
+from gpcalib.planning.experiments import Crossing, Experiment
+from gpcalib.planning.knowledge import Subset
 from gpcalib.planning.screen.linearised import Linearised
 
 __all__ = ["Screen"]
@@ -41,7 +42,8 @@ class Screen:
         seed: int,
     ) -> None:
         self.experiment, self.criterion, self.seed = experiment, criterion, seed
-        self.place = {j: i for i, j in enumerate(candidates)}
+        ends = accumulate((experiment.lengths[j] for j in candidates), initial=experiment.side(()))
+        self.entries = {j: range(*own) for j, own in zip(candidates, pairwise(ends), strict=True)}
         self.design = experiment.design(candidates)
         held = experiment.model.emulator.cost(self.design.x.shape[-2], self.design.responses)
         self.nodes = min(nodes, max(2, _HELD_VALUES // held))
@@ -93,30 +95,31 @@ class Screen:
     def _score(
         self, subsets: Sequence[Subset], score: Callable[[Layout], Tensor], held: int
     ) -> list[float]:
+        experiment = self.experiment
+
         @torch.no_grad()
         def run(batch: list[Subset]) -> list[float]:
             checkpoint()
             return score(self._layout(batch)).tolist()
 
-        tasks = []
-        for size, alike in groupby(subsets, len):
-            self.experiment.check_size(size)
+        tasks, ordered = [], sorted(subsets, key=experiment.side)
+        for _, alike in groupby(ordered, experiment.side):
             members = list(alike)
-            step = chunk_size(
-                (held + self.nodes * self.experiment.matrix_size(size)) // 2, self.design.x.device
-            )
+            experiment.check_size(members[0])
+            size = held + self.nodes * experiment.matrix_size(members[0])
+            step = chunk_size(size // 2, self.design.x.device)
             tasks += [partial(run, members[i : i + step]) for i in range(0, len(members), step)]
-        return [value for values in run_tasks(tasks) for value in values]
+        values = dict(zip(ordered, chain(*run_tasks(tasks)), strict=True))
+        return [values[subset] for subset in subsets]
 
     def _layout(self, subsets: list[Subset]) -> Layout:
         """One block for each subset."""
-        n, past = len(self.experiment.settings), self.experiment.past_entries
-        places = self.design.response.new_tensor([[self.place[j] for j in s] for s in subsets])
-        new = past + (places.unsqueeze(-1) * n + torch.arange(n, device=places.device)).flatten(1)
-        old = torch.arange(past, device=places.device).expand(len(subsets), -1)
-        layout = Layout.of(self.design, self.linearised.likelihood.local, torch.cat([old, new], -1))
-        return (
-            layout
-            if past
-            else layout._replace(cells=Cells.crossing(layout.cells.response[:, ::n], n))
+        experiment, past = self.experiment, range(self.experiment.past_entries)
+        entries = self.design.response.new_tensor(
+            [[*chain(past, *map(self.entries.__getitem__, subset))] for subset in subsets]
         )
+        layout = Layout.of(self.design, self.linearised.likelihood.local, entries)
+        if past or not isinstance(experiment, Crossing):
+            return layout
+        n = len(experiment.settings)
+        return layout._replace(cells=Cells.crossing(layout.cells.response[:, ::n], n))
