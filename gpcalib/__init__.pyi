@@ -33,6 +33,10 @@ from .planning.choose.settings import Plan, plan_experiment
 from .planning.criteria import PredictionVariance
 from .planning.forecast.preposterior import preposterior
 from .planning.forecast.result import Forecast
+from .planning.runs.acquisition import RunAcquisition
+from .planning.runs.campaign import Campaign, run_and_calibrate
+from .planning.runs.first import design_runs
+from .planning.runs.further import next_runs
 from .planning.screen.fisher import fisher_information
 from .samplers.adaptive import SamplerRecord
 from .storage.files import load, save
@@ -40,6 +44,7 @@ from .storage.files import load, save
 __version__: str
 __all__ = [
     "CalibrationModel",
+    "Campaign",
     "Chains",
     "Check",
     "ConvergenceError",
@@ -68,6 +73,7 @@ __all__ = [
     "Reality",
     "ResponseSubsetAcquisition",
     "Robustness",
+    "RunAcquisition",
     "SamplerRecord",
     "Selection",
     "Sensitivity",
@@ -78,15 +84,18 @@ __all__ = [
     "calibration_program",
     "check",
     "cost_front",
+    "design_runs",
     "fisher_information",
     "fit_emulator",
     "kernels",
     "load",
+    "next_runs",
     "plan_experiment",
     "posterior_similarity",
     "preposterior",
     "problems",
     "ranking_robustness",
+    "run_and_calibrate",
     "sample",
     "save",
     "select_measurements",

@@ -77,7 +77,7 @@ def fit_emulator(
     if nugget is not None and not 0 <= nugget < math.inf:
         raise ValueError(f"nugget must be a non-negative number or None, not {nugget!r}")
     is_usual = isinstance(kernel, str) and not plain
-    tables = read_runs(x, theta, y, grid, as_curves=is_usual and str(groups) == "auto")
+    tables, failed = read_runs(x, theta, y, grid, as_curves=is_usual and str(groups) == "auto")
     if isinstance(tables, CurveTables):
         columns, names, values = [tables.x, tables.theta, tables.grid], tables.responses, tables.y
     else:
@@ -100,9 +100,13 @@ def fit_emulator(
     sharing, levels = _read_groups(groups, names), spaces[0].level_counts
     recipe = Recipe(snapshot(kernel), mean, sharing, nugget, stochastic, plain, stated, levels)
     with progress_bar("Fitting", None, progress) as bar:
-        if isinstance(tables, CurveTables):
-            return fit_curves(tables, spaces, recipe, choose, check_runs, bar.update)
-        return _fit_columns(tables, spaces, recipe, choose, check_runs, bar.update)
+        emulator = (
+            fit_curves(tables, spaces, recipe, choose, check_runs, bar.update)
+            if isinstance(tables, CurveTables)
+            else _fit_columns(tables, spaces, recipe, choose, check_runs, bar.update)
+        )
+    emulator.failed = failed
+    return emulator
 
 
 def _fit_columns(

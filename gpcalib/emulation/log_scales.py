@@ -1,7 +1,7 @@
 """Log scales in a fitted emulator: which columns belong on one, and the way back from it."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import NamedTuple
 
@@ -10,11 +10,11 @@ from torch import Tensor
 
 from gpcalib.data.columns import Outputs, Space
 from gpcalib.data.tables import Table
-from gpcalib.emulation.base import Emulator, Moves
-from gpcalib.emulation.gp.estimation import Recipe, Training, estimate
+from gpcalib.emulation.base import Emulator, Moments, Moves
+from gpcalib.emulation.gp.estimation import Group, Recipe, Training, estimate
 from gpcalib.emulation.validation import CrossValidation
 
-__all__ = ["Labels", "LogScaleEmulator", "better_as_logs", "log_spaced", "spans_decades"]
+__all__ = ["Doubt", "Labels", "LogScaleEmulator", "better_as_logs", "log_spaced", "spans_decades"]
 
 # The least ratio of the largest value to the smallest. Within it, the scale hardly matters.
 _DESIGN_SPAN, _RESPONSE_SPAN = 10, 100
@@ -30,11 +30,22 @@ class Labels(NamedTuple):
     outputs: Outputs
 
 
+class Doubt(NamedTuple):
+    """One group's part in a loss: its `weight` times the matrix that multiplies its Σ, summed."""
+
+    fit: Group
+    x: Tensor  # n x inputs: the settings, as its process sees them
+    weight: Tensor  # ... x n x n
+
+
 class LogScaleEmulator(Emulator):
     """One that may have fitted some responses' logarithms, but answers on their linear scale.
 
     Args:
         y: the runs' responses as they were fitted, `... x m`.
+
+    Attributes:
+        failed: the inputs and parameters of the runs that gave no response, by name.
     """
 
     def __init__(
@@ -51,6 +62,13 @@ class LogScaleEmulator(Emulator):
             )
         super().__init__(labels.input_space, labels.parameter_space, outputs, groups)
         self.log_responses, self.stated_log = labels.outputs.log, stated_log
+        self.failed: dict[str, Tensor] = {}
+
+    @abstractmethod
+    def doubts(
+        self, x: Tensor, theta: Tensor, responses: Sequence[int], loss: Callable[[Moments], Tensor]
+    ) -> list[Doubt]:
+        """Where further runs could lessen a `loss` that is linear in the `moments`' covariance."""
 
     @property
     def labels(self) -> Labels:
@@ -111,7 +129,9 @@ def log_spaced(table: Table) -> list[str]:
             return False
         # The two ends fit any scale, so only the levels between them count.
         gain = ((high - low) / (levels[1:-1] * (high / low).log())).log().sum()
-        return bool(gain > min(_CLEAR, 0.15 * (len(levels) - 2)))
+        # Runs that were added near the low end would gain too, but they leave even gaps elsewhere.
+        linear, logarithmic = ((t.diff() / (t[-1] - t[0])).norm() for t in (levels, levels.log()))
+        return bool(gain > min(_CLEAR, 0.15 * (len(levels) - 2)) and logarithmic < linear)
 
     return list(compress(table.names, map(is_log_spaced, table.values.mT)))
 

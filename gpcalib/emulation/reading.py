@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from gpcalib.data.names import check_distinct, listing
 from gpcalib.data.tables import Table, TableLike, align, read_table
@@ -29,16 +30,29 @@ class RunTables(NamedTuple):
     y: Table
 
 
+Failed = dict[str, Tensor]
+"""The columns of x and θ in the runs that gave no response at all, in the user's units."""
+
+
 def read_runs(
     x: TableLike, theta: TableLike, y: TableLike, grid: GridLike | None, *, as_curves: bool
-) -> RunTables | CurveTables:
+) -> tuple[RunTables | CurveTables, Failed]:
     """However they are laid out, fine curves come out as such if `as_curves`, and else as rows."""
     if grid is None:
-        rows = _read_rows(x, theta, y)
-        curves = find_curves(*rows) if as_curves else None
-        return rows if curves is None else with_reached_points(curves)
-    curves = _read_gridded(x, theta, y, grid)
-    return with_reached_points(curves) if as_curves and curves.is_fine else _usable(curves.long())
+        rows = _usable(tables := _read_rows(x, theta, y))
+        if as_curves and (curves := find_curves(*rows)) is not None:
+            return with_reached_points(curves), _failed(tables)
+        return rows, _failed(tables)
+    curves, failed = _read_gridded(x, theta, y, grid)
+    is_kept = as_curves and curves.is_fine
+    return with_reached_points(curves) if is_kept else _usable(curves.long()), failed
+
+
+def _failed(tables: Sequence[Table]) -> Failed:
+    x, theta, y = tables
+    design = torch.cat([x.values.cpu(), theta.values.cpu()], -1)
+    rows = design[y.values.isnan().all(-1).cpu() & design.isfinite().all(-1)]
+    return dict(zip(x.names + theta.names, rows.mT, strict=True)) if len(rows) else {}
 
 
 def _read_design(
@@ -55,24 +69,28 @@ def _read_design(
     return tables
 
 
-def _read_rows(x: TableLike, theta: TableLike, y: TableLike) -> RunTables:
+def _read_rows(x: TableLike, theta: TableLike, y: TableLike) -> list[Table]:
     if isinstance(y, Mapping) and any(np.ndim(values) > 1 for values in y.values()):
         raise ValueError("y holds a table for a response; say where its columns lie, with grid=")
     responses = read_table(y, "y", "y")
-    return _usable([*_read_design(x, theta, [responses], responses.names), responses])
+    return [*_read_design(x, theta, [responses], responses.names), responses]
 
 
-def _read_gridded(x: TableLike, theta: TableLike, y: TableLike, grid: GridLike) -> CurveTables:
+def _read_gridded(
+    x: TableLike, theta: TableLike, y: TableLike, grid: GridLike
+) -> tuple[CurveTables, Failed]:
     tables, names, points = read_curves(y, grid)
     design = _read_design(x, theta, tables, points.names + names)
     order = distinct_rows(points.values)[1].argsort()
     values = torch.stack([table.values[:, order] for table in tables], 1)
     has_any = values.isfinite().any(-1).double()
-    inputs, parameters, _ = _usable([*design, Table("y", has_any / has_any, names, None)])
+    design.append(Table("y", has_any / has_any, names, None))
+    inputs, parameters, _ = _usable(design)
     values, device = values[has_any.any(-1)], parameters.values.device
     points = points._replace(values=points.values[order].to(device))
-    return CurveTables(
-        inputs, parameters, values.to(device), names, points, inputs.names + points.names
+    columns = inputs.names + points.names
+    return CurveTables(inputs, parameters, values.to(device), names, points, columns), _failed(
+        design
     )
 
 

@@ -97,12 +97,13 @@ def describe(item: Any) -> tuple[str, Fields]:
         recipe = item.recipe._replace(kernel=_text_or_code(item.recipe.kernel, "kernel"))
         fits = [[f.responses, f.process.raw, f.sigma, f.shrinkage] for f in item.fits]
         labels, runs = _labels(item.labels), item.runs._asdict()
-        return kind, {"labels": labels, "runs": runs, "recipe": recipe._asdict(), "fits": fits}
+        fitted = {"labels": labels, "runs": runs, "recipe": recipe._asdict(), "fits": fits}
+        return kind, fitted | {"failed": item.failed}
     if isinstance(item, CurveEmulator):
         parts = {
             name: getattr(item, name) for name in ("curves", "scores", "expansion", "stated_log")
         }
-        return kind, parts | {"labels": _labels(item.labels)}
+        return kind, parts | {"labels": _labels(item.labels), "failed": item.failed}
     if isinstance(item, WrappedEmulator):
         return kind, {"source": _Code("source")} | _wrapping(item)
     if isinstance(item, CalibrationModel):
@@ -175,6 +176,10 @@ def rebuild(kind: str, fields: Fields, supplied: Supplied) -> Any:
                 f"files hold no code, and this one needs some: pass {argument}= to load"
             )
         return code
+    if "failed" in fields:
+        failed, emulator = fields.pop("failed"), rebuild(kind, fields, supplied)
+        emulator.failed = failed
+        return emulator
     if kind == "fitted emulator":
         runs, recipe = Training(**fields["runs"]), Recipe(**fields["recipe"])
         fits = [

@@ -1,6 +1,6 @@
 """The emulator that `fit_emulator` returns for curves."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
 import pandas as pd
@@ -12,7 +12,7 @@ from gpcalib.emulation.curves.expansion import Expansion, held_out
 from gpcalib.emulation.curves.mesh import Mesh
 from gpcalib.emulation.gp.fitted import FittedEmulator
 from gpcalib.emulation.gp.runs import distinct_rows
-from gpcalib.emulation.log_scales import Labels, LogScaleEmulator
+from gpcalib.emulation.log_scales import Doubt, Labels, LogScaleEmulator
 from gpcalib.emulation.validation import CrossValidation
 
 __all__ = ["CurveEmulator", "Curves"]
@@ -82,6 +82,27 @@ class CurveEmulator(LogScaleEmulator):
     def moments(
         self, x: Tensor, theta: Tensor, responses: Sequence[int], *, nugget: bool = True
     ) -> Moments:
+        settings = self._settings(x, theta)[0]
+        fit = self.scores.fits[self.expansion.reliability.band]
+        return self._moments(x, theta, responses, fit.process.predict(settings, theta, [])[1])
+
+    def doubts(
+        self, x: Tensor, theta: Tensor, responses: Sequence[int], loss: Callable[[Moments], Tensor]
+    ) -> list[Doubt]:
+        settings = self._settings(x, theta)[0]
+        with torch.enable_grad():
+            spatial = x.new_zeros(
+                *theta.shape[:-2], len(settings), len(settings), requires_grad=True
+            )
+            (weight,) = torch.autograd.grad(
+                loss(self._moments(x, theta, responses, spatial)), spatial
+            )
+        return [Doubt(self.scores.fits[self.expansion.reliability.band], settings, weight)]
+
+    def _moments(
+        self, x: Tensor, theta: Tensor, responses: Sequence[int], spatial: Tensor
+    ) -> Moments:
+        """`spatial` is the covariance among the settings of the scores that are least known."""
         mean, stretch = self._linear(self._fitted_mean(x, theta, responses), responses)
         expansion, at, k = self.expansion, x[..., self.axes], len(responses)
         shapes = self._along(expansion.errors, x, responses).transpose(-3, -2).flatten(-3, -2)
@@ -91,18 +112,18 @@ class CurveEmulator(LogScaleEmulator):
             torch.arange(k).repeat_interleave(x.shape[-2])[:, None]
         ).to(x.device)
         white, between = (same * each.mT.flatten(-2).unsqueeze(-1) for each in (white, between))
-        factor = self._reliability(x, theta)
+        factor = self._reliability(x, theta, spatial)
         factor = factor if factor.shape[-1] == 1 else factor.tile(k, k)
         dense = torch.addcmul(between, shapes @ shapes.mT + white, factor)
         if stretch is not None:
             dense = dense * stretch.flatten(-2).unsqueeze(-1) * stretch.flatten(-2).unsqueeze(-2)
         return Moments(mean, dense=dense)
 
-    def _reliability(self, x: Tensor, theta: Tensor) -> Tensor:
+    def _reliability(self, x: Tensor, theta: Tensor, spatial: Tensor) -> Tensor:
         """What multiplies the held-out errors' covariance: `... x (n or 1) x (n or 1)`."""
         (band, scale, own), (settings, which) = self.expansion.reliability, self._settings(x, theta)
         process = self.scores.fits[band].process
-        factor = scale * process.predict(settings, theta, [])[1]
+        factor = scale * spatial
         if not self.scores.recipe.stochastic:
             same = _same(
                 settings if theta.shape[-2] == 1 else torch.cat(beside(settings, theta), -1)

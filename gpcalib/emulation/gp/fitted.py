@@ -15,7 +15,7 @@ from gpcalib.emulation.gaussian_model import GaussianModel
 from gpcalib.emulation.gp.estimation import Group, Recipe, Training, condition, estimate
 from gpcalib.emulation.gp.process import Process
 from gpcalib.emulation.gp.runs import distinct_rows
-from gpcalib.emulation.log_scales import Labels, LogScaleEmulator
+from gpcalib.emulation.log_scales import Doubt, Labels, LogScaleEmulator
 from gpcalib.emulation.validation import CrossValidation
 from gpcalib.kernels.separable import SeparableKernel
 from gpcalib.numerics.copying import snapshot
@@ -135,6 +135,17 @@ class FittedEmulator(LogScaleEmulator, GP):
             torch.tensor(group, device=x.device) if len(fits) > 1 else None,
             stretch=stretch,
         )
+
+    def doubts(
+        self, x: Tensor, theta: Tensor, responses: Sequence[int], loss: Callable[[Moments], Tensor]
+    ) -> list[Doubt]:
+        moments = self.moments(x, theta, responses)
+        assert moments.spatial is not None
+        with torch.enable_grad():
+            spatial = moments.spatial.detach().requires_grad_()
+            (weights,) = torch.autograd.grad(loss(moments._replace(spatial=spatial)), spatial)
+        fits = self._needed(responses).fits
+        return [Doubt(fit, x, own) for fit, own in zip(fits, weights.unbind(-3), strict=True)]
 
     def cost(self, settings: int, responses: Sequence[int]) -> int:
         def held(fit: Group) -> int:

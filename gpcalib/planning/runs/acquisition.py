@@ -1,0 +1,175 @@
+"""A BoTorch acquisition function for the simulator's next runs."""
+
+from typing import NamedTuple
+
+import torch
+from botorch.acquisition import AcquisitionFunction
+from botorch.utils.transforms import t_batch_mode_transform
+from torch import Tensor
+
+from gpcalib.data.names import Names
+from gpcalib.data.offers import is_list
+from gpcalib.data.tables import TableLike
+from gpcalib.emulation.base import beside
+from gpcalib.emulation.curves.emulator import CurveEmulator
+from gpcalib.emulation.gp.fitted import FittedEmulator
+from gpcalib.emulation.gp.remaining import Remaining
+from gpcalib.model.design import Design
+from gpcalib.numerics.batching import chunk_size, in_chunks
+from gpcalib.numerics.random import evenly_spread, resolve_seed
+from gpcalib.planning.experiments import Crossing
+from gpcalib.planning.knowledge import Knowledge, ModelOrPosterior
+from gpcalib.planning.lists import MeasurementList
+from gpcalib.planning.runs.stakes import stakes_of
+
+__all__ = ["RunAcquisition"]
+
+_SETTINGS = 8  # for each input, where no experiment is stated
+_CAUTION = 4  # the power of a run's chance of success
+_NEAR = 1e-12  # a squared distance on the unit scale
+
+
+class _Outcomes(NamedTuple):
+    """The runs so far, on the unit scale."""
+
+    points: Tensor
+    succeeded: Tensor
+
+
+class RunAcquisition(AcquisitionFunction):
+    """How far runs `batch x q x columns` would cut what the emulator adds to the doubt about θ.
+
+    The emulator's *burden* is the variance that its errors add, against that which the noise and δ
+    leave. The value is the fall in the mean of log(1 + burden) over plausible θ. It shrinks to 0
+    towards runs that failed, and is 0 where θ breaks the constraint. It is differentiable, and is
+    conditional on any `X_pending`. All points are in the user's units.
+
+    Args:
+        model, x, responses, crossed_with: as in `next_runs`, which is a search over this.
+
+    Attributes:
+        columns: the names of X's: the inputs that a run sets, and then the parameters.
+    """
+
+    def __init__(
+        self,
+        model: ModelOrPosterior,
+        x: TableLike = None,
+        responses: Names | None = None,
+        *,
+        crossed_with: TableLike = None,
+        seed: int | None = 0,
+        X_pending: Tensor | None = None,
+    ) -> None:
+        self.knowledge = knowledge = Knowledge(model)
+        emulator, self.seed = knowledge.model.emulator, resolve_seed(seed)
+        if not isinstance(emulator, FittedEmulator | CurveEmulator):
+            raise TypeError("only an emulator from fit_emulator can be given further runs")
+        super().__init__(emulator)
+        fitted = emulator.scores if isinstance(emulator, CurveEmulator) else emulator
+        inputs, parameters = fitted.input_space, fitted.parameter_space
+        self.whole = inputs.joined(parameters, inputs.names + parameters.names)
+        self.space, self.crossing = self.whole, None
+        if crossed_with is not None:
+            self.space = parameters
+            self.crossing = inputs.to_unit(inputs.settings(crossed_with, "crossed_with"))
+        self.columns, self.inputs = self.space.names, len(inputs)
+        self.stakes = stakes_of(knowledge, _design(model, knowledge, x, responses), self.seed)
+        theta = parameters.to_unit(self.stakes.theta).unsqueeze(-2)
+        self.unconditional = [
+            Remaining.of(fitted, doubt.fit, doubt.x, theta) for doubt in self.stakes.doubts
+        ]
+        self.outcomes = _outcomes(emulator, fitted, self)
+        self.set_X_pending(X_pending)
+
+    @property
+    def bounds(self) -> Tensor:
+        """The simulated ranges, for `optimize_acqf`."""
+        return self.space.bounds
+
+    @property
+    def share(self) -> float:
+        """Roughly the share of θ's variance that further runs could still remove."""
+        return float((self.burden / (1 + self.burden)).mean())
+
+    @torch.no_grad()
+    def set_X_pending(self, X_pending: Tensor | None = None) -> None:
+        """Runs that will be made anyway."""
+        self.X_pending = None if X_pending is None else X_pending.detach().clone()
+        self.remaining = self.unconditional
+        if X_pending is not None and len(X_pending):
+            points = self.points(X_pending)
+            self.remaining = [each.after(*points) for each in self.unconditional]
+        pairs = zip(self.stakes.doubts, self.remaining, strict=True)
+        parts = [(doubt.weight * each.covariance).sum((-2, -1)) for doubt, each in pairs]
+        self.burden = torch.stack(parts).sum(0).clamp_min(0)
+
+    def points(self, X: Tensor) -> tuple[Tensor, Tensor]:
+        """The runs' x and θ, on the unit scale."""
+        if X.shape[-1] != len(self.columns) or not X.isfinite().all():
+            raise ValueError(f"X must be finite, with the columns {list(self.columns)}")
+        unit = self.space.to_unit(X.to(self.space.low))
+        if self.crossing is None:
+            return unit[..., : self.inputs], unit[..., self.inputs :]
+        x, theta = beside(self.crossing, unit.unsqueeze(-2))
+        return x.flatten(-3, -2), theta.flatten(-3, -2)
+
+    @t_batch_mode_transform()
+    def forward(self, X: Tensor) -> Tensor:
+        x, theta = self.points(X.reshape(-1, *X.shape[-2:]))
+        held = x.shape[-2] * self.remaining[0].covariance[..., 0].numel()
+        gain = in_chunks(self._gain, chunk_size(held, x.device), x, theta).view(X.shape[:-2])
+        model = self.knowledge.model
+        return gain * model.feasible(X[..., -len(model.parameters) :].to(gain)).all(-1)
+
+    def _gain(self, x: Tensor, theta: Tensor) -> Tensor:
+        removed = x.new_zeros(())
+        for doubt, each in zip(self.stakes.doubts, self.remaining, strict=True):
+            root = each.explained_by(x, theta)
+            removed = (
+                removed + (root * (doubt.weight @ root.flatten(2)).view_as(root)).sum((1, 3)).mT
+            )
+        left = (self.burden - removed).clamp_min(0)
+        gain = (self.burden.log1p() - left.log1p()).mean(-1)
+        return gain * self._success(torch.cat([x, theta], -1)) ** _CAUTION
+
+    def _success(self, points: Tensor) -> Tensor | float:
+        """The chance for the riskiest of some runs, by Shepard's interpolation of the outcomes."""
+        if self.outcomes is None:
+            return 1.0
+        squares = (points.unsqueeze(-2) - self.outcomes.points).square().sum(-1) + _NEAR
+        nearness = (-(points.shape[-1] + 1) * squares.log()).softmax(-1)
+        return (nearness @ self.outcomes.succeeded).amin(-1)
+
+
+def _design(
+    source: ModelOrPosterior, knowledge: Knowledge, x: TableLike, responses: Names | None
+) -> Design:
+    """The measurements that were made, and those that are planned."""
+    space, names = knowledge.model.emulator.input_space, knowledge.model.responses
+    if x is None and responses is None and knowledge.past is not None:
+        return knowledge.past.design
+    if is_list(x, space):
+        if responses is not None:
+            raise ValueError("x names a response in each row, so leave responses out")
+        listed = MeasurementList(source, x)
+        return listed.design(range(len(listed.items)))
+    if x is None and len(space):
+        x = space.from_unit(evenly_spread(_SETTINGS * len(space), len(space), 0).to(space.low))
+    crossing = Crossing(source, x, None, responses)
+    return crossing.design(crossing.locate_responses(names if responses is None else responses))
+
+
+def _outcomes(
+    emulator: FittedEmulator | CurveEmulator, fitted: FittedEmulator, acquisition: RunAcquisition
+) -> _Outcomes | None:
+    """`None` if no run failed. One that lacks only some responses or points did not."""
+    if not emulator.failed:
+        return None
+    space = acquisition.whole
+    failed = torch.stack([emulator.failed[name] for name in space.names], -1).to(space.low)
+    good = torch.cat([fitted.runs.x, fitted.runs.theta], -1).unique(dim=0)
+    failed = space.to_unit(failed).unique(dim=0)
+    failed = failed[torch.cdist(failed, good).amin(-1) > 1e-4]
+    points = torch.cat([good, failed])
+    return _Outcomes(points, (torch.arange(len(points)) < len(good)).to(points))

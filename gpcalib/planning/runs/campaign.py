@@ -1,0 +1,247 @@
+"""`run_and_calibrate`: design, run, fit, calibrate and add runs, for a Python function."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from gpcalib.calibration.calibrate import calibrate
+from gpcalib.calibration.posterior import Posterior
+from gpcalib.data.columns import Space, frame_of
+from gpcalib.data.display import Tabular
+from gpcalib.data.long_tables import spread_out
+from gpcalib.data.names import Names, check_count, check_distinct, listing
+from gpcalib.data.tables import TableLike, by_name, read_columns
+from gpcalib.emulation.curves.reading import GridLike
+from gpcalib.emulation.fit import fit_emulator
+from gpcalib.emulation.gp.runs import MAX_RUNS
+from gpcalib.emulation.wrappers import Ranges
+from gpcalib.model.calibration_model import CalibrationModel
+from gpcalib.model.parameters import read_prior
+from gpcalib.numerics.errors import ConvergenceError
+from gpcalib.numerics.progress import progress_bar
+from gpcalib.numerics.random import resolve_seed, substream
+from gpcalib.planning.runs.acquisition import RunAcquisition
+from gpcalib.planning.runs.dispatch import Job, make_runs
+from gpcalib.planning.runs.first import design_runs, stated_space
+from gpcalib.planning.runs.further import ENOUGH, propose
+from gpcalib.planning.runs.journal import Journal
+
+__all__ = ["Campaign", "run_and_calibrate"]
+
+_FIRST_PER_COLUMN, _FEWEST = 4, 10
+_GROWTH, _LEAST_BATCH = 0.25, 4
+_ROUND_ESS = 400
+_BELIEFS = "prior", "discrepancy", "noise_sd", "constraint", "terms"
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Campaign(Tabular):
+    """The result of `run_and_calibrate`.
+
+    Attributes:
+        runs: each one's inputs, parameters and responses (but for curves), and its `error` if it
+            failed.
+        shares: the emulator's share of θ's variance after each round, by the runs so far.
+        converged: whether the loop stopped because the emulator had ceased to matter.
+    """
+
+    posterior: Posterior
+    runs: pd.DataFrame
+    shares: pd.Series
+    converged: bool
+
+    @property
+    def failures(self) -> pd.DataFrame:
+        return self.runs[self.runs["error"].notna()].dropna(axis=1, how="all")
+
+    def to_frame(self) -> pd.DataFrame:
+        """The posterior's summary."""
+        return self.posterior.summary()
+
+    def _caption(self) -> str:
+        errors, share = self.runs["error"].dropna(), self.shares.iloc[-1]
+        words = f"After {len(self.runs)} runs, " + (
+            "the emulator no longer matters"
+            if self.converged
+            else f"the budget is spent. More could remove about {share:.0%} of the variance"
+        )
+        return words + (
+            f". {len(errors)} failed, first with {errors.iloc[0]}" if len(errors) else ""
+        )
+
+
+@torch.inference_mode(False)
+def run_and_calibrate(
+    simulator: Callable[[np.ndarray, np.ndarray], Any],
+    x: TableLike,
+    y: TableLike = None,
+    *,
+    inputs: Ranges | None = None,
+    parameters: Ranges,
+    responses: Sequence[str],
+    runs: int,
+    path: str | os.PathLike[str] | None = None,
+    grid: GridLike | None = None,
+    log: Names = (),
+    first: int | None = None,
+    batch: int | None = None,
+    tolerance: float = ENOUGH,
+    seed: int | None = 0,
+    progress: bool | None = None,
+    executor: Executor | None = None,
+    **beliefs: Any,
+) -> Campaign:
+    """Calibrate a slow Python function with as few runs of it as will do.
+
+    It makes a first design, and then fits, calibrates and adds the `next_runs` in rounds. It stops
+    at the budget, or once the emulator's share of θ's variance is below `tolerance` in two rounds.
+
+    Args:
+        simulator: `f(x, theta)` takes one run as two 1-D NumPy arrays. It returns a number for each
+            response, in order or by name. A run that raises, or gives only NaN, has failed.
+        x, y: the measurements, as in `calibrate`.
+        inputs, parameters, responses, log: as in `as_emulator`.
+        runs: the most to make, failed ones and any that are already in `path` included.
+        path: a file in which each run is saved as it ends. The same call resumes from it.
+        grid: as in `fit_emulator`, if each response is a curve. Leave its inputs out of `inputs`.
+        first, batch: how many runs to begin with, and to add in each round. By default four for
+            each column, and then a quarter more at a time. Make `batch` the number of workers.
+        executor: makes the runs; by default this thread does, one by one.
+        beliefs: `prior`, `discrepancy`, `noise_sd`, `constraint` and `terms`, as in
+            `CalibrationModel`. An unstated prior covers the parameter's whole range.
+    """
+    if not callable(simulator):
+        raise TypeError(f"simulator must be a function f(x, theta), not {type(simulator).__name__}")
+    if unknown := beliefs.keys() - _BELIEFS:
+        raise TypeError(f"run_and_calibrate takes no {listing(unknown)}")
+    if not (isinstance(tolerance, Real) and 0 <= tolerance < 1):
+        raise ValueError(f"tolerance must be from 0 to below 1, not {tolerance!r}")
+    names = (responses,) if isinstance(responses, str) else tuple(map(str, responses))
+    log = (log,) if isinstance(log, str) else tuple(map(str, log))
+    spread = [name for name in log if name not in (*names, *(() if grid is None else grid))]
+    space, seed = stated_space(inputs, parameters, spread), resolve_seed(seed)
+    study = _Study(space, len(space) - len(parameters), names, grid, log, beliefs)
+    study.check_measurements(x, y)
+    runs = check_count(runs, "runs", _FEWEST, MAX_RUNS)
+    first = min(runs, max(_FEWEST, _FIRST_PER_COLUMN * len(space))) if first is None else first
+    first = check_count(first, "first", _FEWEST // 2, runs)
+    batch = None if batch is None else check_count(batch, "batch", 1, runs)
+
+    job, journal = (
+        Job(simulator, study.inputs, names, grid is not None),
+        Journal(path, study.header),
+    )
+    if not journal.points:
+        ranges: dict[str, Any] = {"inputs": inputs, "parameters": parameters, "log": spread}
+        table = design_runs(**ranges, runs=first, constraint=beliefs.get("constraint"), seed=seed)
+        journal.write(planned=space.settings(table).tolist())
+    done = len(journal.points) - len(journal.unfinished)
+    with progress_bar("Runs", max(runs, len(journal.points)), progress, initial=done) as bar:
+        while True:
+            make_runs(job, journal, executor, bar.update)
+            model, count = study.model(journal), len(journal.points)
+            own = substream(seed, count)
+            try:
+                rough = calibrate(model, x, y, ess=_ROUND_ESS, seed=own, progress=False)
+                acquisition = RunAcquisition(rough, seed=own)
+            except ConvergenceError:  # a poor emulator can make a posterior of many modes
+                acquisition = RunAcquisition(model, seed=own)
+            journal.write(runs=count, share=acquisition.share)
+            latest = [*journal.shares.values()][-2:]
+            if (converged := len(latest) == 2 and max(latest) < tolerance) or count >= runs:
+                break
+            more = min(runs - count, batch or max(_LEAST_BATCH, math.ceil(_GROWTH * count)))
+            journal.write(
+                planned=space.settings(propose(acquisition, space, more, lambda: 0)).tolist()
+            )
+    posterior = calibrate(model, x, y, seed=seed, progress=progress)
+    shares = pd.Series(journal.shares, name="share").rename_axis("runs")
+    return Campaign(posterior, study.table(journal), shares, converged)
+
+
+class _Study:
+    """From a journal's runs to a model."""
+
+    def __init__(
+        self,
+        space: Space,
+        inputs: int,
+        responses: tuple[str, ...],
+        grid: GridLike | None,
+        log: tuple[str, ...],
+        beliefs: dict[str, Any],
+    ) -> None:
+        check_distinct(
+            [*space.names, *responses, "error"], "inputs, parameters, responses and 'error'"
+        )
+        self.space, self.inputs, self.responses = space, inputs, responses
+        self.grid, self.log, self.beliefs = grid, log, dict(beliefs)
+        by_name(beliefs.get("noise_sd"), responses, "noise_sd", "response")
+        # Runs that succeed may span less than the ranges, and a default prior would follow them.
+        prior = read_prior(beliefs.get("prior"), self._columns(slice(inputs, None)))
+        self.beliefs["prior"] = prior.beliefs
+
+    def _columns(self, some: slice) -> Space:
+        space = self.space
+        return replace(space, names=space.names[some], low=space.low[some], high=space.high[some])
+
+    @property
+    def header(self) -> dict[str, Any]:
+        axes = {
+            str(n): np.ravel(v).tolist()
+            for n, v in dict({} if self.grid is None else self.grid).items()
+        }
+        columns = {"columns": self.space.names, "levels": self.space.levels}
+        return columns | {"responses": self.responses, "grid": axes}
+
+    def check_measurements(self, x: TableLike, y: TableLike) -> None:
+        """What can be checked before any run is spent."""
+        read_columns(
+            spread_out(x if y is None else y, self.responses, None)[0],
+            self.responses,
+            "y",
+            subset=True,
+        )
+        if self.grid is None:
+            self._columns(slice(self.inputs)).read(x, "x")
+
+    def _design(self, journal: Journal) -> pd.DataFrame:
+        points = torch.tensor(journal.points, dtype=torch.float64)
+        return frame_of(points, self.space.names, self.space.levels)
+
+    def _values(self, journal: Journal) -> np.ndarray:
+        """`runs x responses x points`. A curve that stopped early is padded with NaN."""
+        longest = max(values.shape[-1] for values in journal.values.values())
+        table = np.full((len(journal.points), len(self.responses), longest), np.nan)
+        for number, values in journal.values.items():
+            table[number, :, : values.shape[-1]] = values
+        return table
+
+    def table(self, journal: Journal) -> pd.DataFrame:
+        table = self._design(journal).rename_axis("run")
+        if self.grid is None:
+            table[list(self.responses)] = self._values(journal)[..., 0]
+        return table.assign(error=pd.Series(journal.errors, dtype=object))
+
+    def model(self, journal: Journal) -> CalibrationModel:
+        if not journal.values:
+            raise ValueError(f"simulator failed in every run, first with {journal.errors[0]}")
+        design, values = self._design(journal), self._values(journal)
+        curves = values[..., 0] if self.grid is None else values
+        emulator = fit_emulator(
+            design.iloc[:, : self.inputs] if self.inputs else None,
+            design.iloc[:, self.inputs :],
+            dict(zip(self.responses, curves.swapaxes(0, 1), strict=True)),
+            grid=self.grid,
+            log=self.log or None,
+            progress=False,
+        )
+        return CalibrationModel(emulator, **self.beliefs)
