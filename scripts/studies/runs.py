@@ -38,8 +38,10 @@ def wave(x, frequency, size, _):
 
 NAMED = "pyrometer", "capacitor", "culture", "adsorption", "wing", "battery", "predator_prey"
 PROBLEMS = {name: LAWS[name] for name in NAMED} | {
-    "Himmelblau, up to four modes": Law(himmelblau, "", "", {}, {"a": (-5, 5), "b": (-5, 5)}, "uv"),
-    "wave, two modes": Law(wave, "", "", {"x": (0, 1)}, {"w": (-6, 6), "a": (0.5, 2)}, "y"),
+    "Himmelblau, up to four modes": Law(
+        himmelblau, "", "", {}, {"a": (-5, 5), "b": (-5, 5)}, ["u", "v"]
+    ),
+    "wave, two modes": Law(wave, "", "", {"x": (0, 1)}, {"w": (-6, 6), "a": (0.5, 2)}, ["y"]),
     "mirrored, two modes": synthetic(3, 3, folded=1),
     "eight parameters": synthetic(8, 4),
 }
@@ -86,7 +88,7 @@ def one_problem(name, seed):
 
 
 def savings(options):
-    """Without δ. The others stop at six times the runs of `next_runs`, and then count as so many."""
+    """Without δ. The others stop at six times the runs of `next_runs`, and count as so many."""
     keys = [(name, seed) for seed in range(options.seeds) for name in PROBLEMS]
     found = resumable(one_problem, keys, options, "savings").drop(columns="key")
     show(found)
