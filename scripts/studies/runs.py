@@ -14,8 +14,9 @@ from scripts.studies.physics import judged
 from scripts.studies.runner import command_line, resumable, show
 from scripts.studies.varied import Problem
 
-ACCURACY = 0.15  # in the probability of any interval; the draws' own error makes about 0.05
-GROWTH, MOST_RUNS, MOST_TIMES = 1.25, 800, 6
+ACCURACY = 0.15  # in the probability of any interval; the draws' own error makes about 0.06
+GROWTH, MOST_RUNS = 1.25, 800
+MOST_TIMES, DRAWS_TIMES = 5, 2  # the runs of `next_runs`, at which the other strategies give up
 
 
 def synthetic(r, m, folded=0.0):
@@ -66,35 +67,38 @@ def one_problem(name, seed):
     def adaptively(posterior, table, count):
         return pd.concat([table, gc.next_runs(posterior, count, seed=seed)], ignore_index=True)
 
-    def needed(grow, most):
-        table = design(max(10, 4 * len(inputs + names)))
+    def afresh(_, table, count):
+        return design(len(table) + count)
+
+    def needed(grow, most, first=None):
+        table = design(first or max(10, 4 * len(inputs + names)))
         while len(table) <= most:
             x, theta = table[inputs], table[names]
             y = law.respond(torch.tensor(x.to_numpy(float)), torch.tensor(theta.to_numpy()))
             y = pd.DataFrame(y.numpy(), columns=list(law.responses))
             emulator = gc.fit_emulator(x if inputs else None, theta, y, progress=False)
             model = exact.replace(emulator=emulator, prior=prior)
-            posterior = gc.calibrate(model, trial.x, trial.y, progress=False)
+            posterior = gc.calibrate(model, trial.x, trial.y, ess=800, progress=False)
             if worst_probability(posterior.samples.numpy(), reference, weight) < ACCURACY:
                 return len(table)
             table = grow(posterior, table, max(4, math.ceil((GROWTH - 1) * len(table))))
         return math.inf
 
     ours = needed(adaptively, MOST_RUNS)
-    most = min(MOST_RUNS, MOST_TIMES * ours)
-    cube = needed(lambda _, table, count: design(len(table) + count), most)
-    found = {"next_runs": ours, "draws": needed(at_draws, most), "hypercube": cube}
-    return [{"problem": name, "parameters": len(names), "most": most} | found]
+    cube = needed(afresh, min(MOST_RUNS, MOST_TIMES * ours), min(ours, MOST_RUNS))
+    found = {"next_runs": ours, "draws": needed(at_draws, min(MOST_RUNS, DRAWS_TIMES * ours))}
+    found["hypercube"] = needed(afresh, ours) if cube == ours else cube
+    return [{"problem": name, "parameters": len(names)} | found]
 
 
 def savings(options):
-    """Without δ. The others stop at six times the runs of `next_runs`, and count as so many."""
+    """Without δ. A strategy that gives up counts as needing the most runs that it was allowed."""
     keys = [(name, seed) for seed in range(options.seeds) for name in PROBLEMS]
     found = resumable(one_problem, keys, options, "savings").drop(columns="key")
     show(found)
-    others = found[["draws", "hypercube"]].clip(upper=found["most"], axis=0)
-    print("Geometric mean of their runs over ours, at least:")
-    show(np.exp(np.log(others.div(found["next_runs"], axis=0)).mean()).to_frame("ratio"))
+    for name, times in (("draws", DRAWS_TIMES), ("hypercube", MOST_TIMES)):
+        ratio = (found[name].clip(upper=MOST_RUNS) / found["next_runs"]).clip(upper=times)
+        print(f"{name}: at least {np.exp(np.log(ratio).mean()):.2f} times, in the geometric mean")
 
 
 def one_loop(name, seed):

@@ -1,17 +1,17 @@
 """A BoTorch acquisition function for the simulator's next runs."""
 
-from typing import NamedTuple
-
 import torch
 from botorch.acquisition import AcquisitionFunction
 from botorch.utils.transforms import t_batch_mode_transform
 from torch import Tensor
 
+from gpcalib.data.columns import Space
 from gpcalib.data.names import Names
 from gpcalib.data.offers import is_list
 from gpcalib.data.tables import TableLike
 from gpcalib.emulation.base import beside
 from gpcalib.emulation.curves.emulator import CurveEmulator
+from gpcalib.emulation.gp.estimation import Group, Recipe, Training, estimate
 from gpcalib.emulation.gp.fitted import FittedEmulator
 from gpcalib.emulation.gp.remaining import Remaining
 from gpcalib.model.design import Design
@@ -26,14 +26,7 @@ __all__ = ["RunAcquisition"]
 
 _SETTINGS = 8  # for each input, where no experiment is stated
 _CAUTION = 4  # the power of a run's chance of success
-_NEAR = 1e-12  # a squared distance on the unit scale
-
-
-class _Outcomes(NamedTuple):
-    """The runs so far, on the unit scale."""
-
-    points: Tensor
-    succeeded: Tensor
+_SAME = 1e-4  # a distance on the unit scale
 
 
 class RunAcquisition(AcquisitionFunction):
@@ -79,7 +72,7 @@ class RunAcquisition(AcquisitionFunction):
         self.unconditional = [
             Remaining.of(fitted, doubt.fit, doubt.x, theta) for doubt in self.stakes.doubts
         ]
-        self.outcomes = _outcomes(emulator, fitted, self)
+        self.outcomes = _outcomes(emulator.failed, fitted, self.whole)
         self.set_X_pending(X_pending)
 
     @property
@@ -131,15 +124,15 @@ class RunAcquisition(AcquisitionFunction):
             )
         left = (self.burden - removed).clamp_min(0)
         gain = (self.burden.log1p() - left.log1p()).mean(-1)
-        return gain * self._success(torch.cat([x, theta], -1)) ** _CAUTION
+        return gain * self._success(x, theta) ** _CAUTION
 
-    def _success(self, points: Tensor) -> Tensor | float:
-        """The chance for the riskiest of some runs, by Shepard's interpolation of the outcomes."""
-        if self.outcomes is None:
+    def _success(self, x: Tensor, theta: Tensor) -> Tensor | float:
+        """The chance for the riskiest of some runs."""
+        if (fit := self.outcomes) is None:
             return 1.0
-        squares = (points.unsqueeze(-2) - self.outcomes.points).square().sum(-1) + _NEAR
-        nearness = (-(points.shape[-1] + 1) * squares.log()).softmax(-1)
-        return (nearness @ self.outcomes.succeeded).amin(-1)
+        mean, spatial = fit.process.predict(x, theta)
+        variance = (spatial.diagonal(dim1=-2, dim2=-1) + fit.process.nugget) * fit.sigma[0, 0]
+        return torch.special.ndtr(mean[..., 0] / variance.clamp_min(1e-12).sqrt()).amin(-1)
 
 
 def _design(
@@ -160,16 +153,16 @@ def _design(
     return crossing.design(crossing.locate_responses(names if responses is None else responses))
 
 
-def _outcomes(
-    emulator: FittedEmulator | CurveEmulator, fitted: FittedEmulator, acquisition: RunAcquisition
-) -> _Outcomes | None:
-    """`None` if no run failed. One that lacks only some responses or points did not."""
-    if not emulator.failed:
+def _outcomes(failed: dict[str, Tensor], fitted: FittedEmulator, space: Space) -> Group | None:
+    """A process of 1 where runs succeeded and −1 where they failed; `None` if none did."""
+    if not failed:
         return None
-    space = acquisition.whole
-    failed = torch.stack([emulator.failed[name] for name in space.names], -1).to(space.low)
     good = torch.cat([fitted.runs.x, fitted.runs.theta], -1).unique(dim=0)
-    failed = space.to_unit(failed).unique(dim=0)
-    failed = failed[torch.cdist(failed, good).amin(-1) > 1e-4]
-    points = torch.cat([good, failed])
-    return _Outcomes(points, (torch.arange(len(points)) < len(good)).to(points))
+    bad = space.to_unit(torch.stack([failed[name] for name in space.names], -1).to(good))
+    # A run that lacks only some points of a curve, or that failed only once, did not fail.
+    if not len(bad := bad[torch.cdist(bad, good).amin(-1) > _SAME].unique(dim=0)):
+        return None
+    x, theta = torch.cat([good, bad]).tensor_split([len(fitted.input_space)], -1)
+    signs = torch.cat([torch.ones_like(good[:, :1]), -torch.ones_like(bad[:, :1])])
+    recipe = Recipe("matern52", "constant", "shared", None, False, False, (), fitted.recipe.levels)
+    return estimate(Training(x, theta, signs), recipe, ["success"])[0]

@@ -139,15 +139,30 @@ def run_and_calibrate(
         Job(simulator, study.inputs, names, grid is not None),
         Journal(path, study.header),
     )
-    if not journal.points:
-        ranges: dict[str, Any] = {"inputs": inputs, "parameters": parameters, "log": spread}
-        table = design_runs(**ranges, runs=first, constraint=beliefs.get("constraint"), seed=seed)
+    ranges: dict[str, Any] = {"inputs": inputs, "parameters": parameters, "log": spread}
+
+    def plan(table: pd.DataFrame) -> None:
         journal.write(planned=space.settings(table).tolist())
+
+    def plan_evenly(count: int) -> None:
+        own, constraint = seed + len(journal.points), beliefs.get("constraint")
+        plan(design_runs(**ranges, runs=count, constraint=constraint, seed=own))
+
+    if not journal.points:
+        plan_evenly(first)
     done = len(journal.points) - len(journal.unfinished)
     with progress_bar("Runs", max(runs, len(journal.points)), progress, initial=done) as bar:
         while True:
             make_runs(job, journal, executor, bar.update)
-            model, count = study.model(journal), len(journal.points)
+            count = len(journal.points)
+            if not journal.values:
+                reason = journal.errors[0]
+                journal.write(retry=True)  # once the function has been mended
+                raise ValueError(f"simulator failed in every run, first with {reason}")
+            if len(journal.values) < max(first, _FEWEST) // 2 and count + 1 < runs:
+                plan_evenly(min(first, runs - count))
+                continue
+            model = study.model(journal)
             own = substream(seed, count)
             try:
                 rough = calibrate(model, x, y, ess=_ROUND_ESS, seed=own, progress=False)
@@ -159,9 +174,7 @@ def run_and_calibrate(
             if (converged := len(latest) == 2 and max(latest) < tolerance) or count >= runs:
                 break
             more = min(runs - count, batch or max(_LEAST_BATCH, math.ceil(_GROWTH * count)))
-            journal.write(
-                planned=space.settings(propose(acquisition, space, more, lambda: 0)).tolist()
-            )
+            plan(propose(acquisition, space, more, lambda: 0))
     posterior = calibrate(model, x, y, seed=seed, progress=progress)
     shares = pd.Series(journal.shares, name="share").rename_axis("runs")
     return Campaign(posterior, study.table(journal), shares, converged)
@@ -232,8 +245,6 @@ class _Study:
         return table.assign(error=pd.Series(journal.errors, dtype=object))
 
     def model(self, journal: Journal) -> CalibrationModel:
-        if not journal.values:
-            raise ValueError(f"simulator failed in every run, first with {journal.errors[0]}")
         design, values = self._design(journal), self._values(journal)
         curves = values[..., 0] if self.grid is None else values
         emulator = fit_emulator(

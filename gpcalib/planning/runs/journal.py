@@ -47,8 +47,7 @@ class Journal:
 
     @property
     def unfinished(self) -> list[int]:
-        """Until one run has succeeded, the fault may be the function's, so failures count too."""
-        done = self.values.keys() | (self.errors.keys() if self.values else set())
+        done = self.values.keys() | self.errors.keys()
         return [number for number in range(len(self.points)) if number not in done]
 
     def write(self, **record: Any) -> None:
@@ -67,7 +66,8 @@ class Journal:
             self.points += record["planned"]
         elif "values" in record:
             self.values[record["run"]] = np.array(record["values"], dtype=float)
-            self.errors.pop(record["run"], None)
+        elif "retry" in record:
+            self.errors.clear()
         elif "error" in record:
             self.errors[record["run"]] = record["error"]
         else:

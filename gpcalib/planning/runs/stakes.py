@@ -27,7 +27,7 @@ from gpcalib.planning.screen.linearised import updated_covariance
 
 __all__ = ["Stakes", "stakes_of"]
 
-_POINTS, _FEWEST_DRAWS, _MOST_DRAWS = 2048, 32, 256  # the first is of draws times settings
+_POINTS, _FEWEST_DRAWS, _MOST_DRAWS = 1024, 32, 128  # the first is of draws times settings
 _SCOUTED, _SCOUT_WORK = 1024, 2e8  # draws from the prior, unless they would take more work
 _SCOUT_SHARE = 0.25  # the most of them that are kept, against the posterior's draws
 _INFLATION = 4.0  # of the emulator's variance, which few runs can understate
