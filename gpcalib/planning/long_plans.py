@@ -18,6 +18,7 @@ __all__ = ["DRAWS", "CondensedPlan", "condense_plan"]
 DRAWS = 192
 # Data are simulated at the knots too, so their errors only misjudge the noise there.
 _RELATIVE_ERROR, _LEAST_ERROR = 3e-3, 1e-9
+_ROUGH_ERROR = 0.012  # of δ's sd, where the usual error needs too many knots, as in two inputs
 
 
 class CondensedPlan(NamedTuple):
@@ -49,8 +50,11 @@ def condense_plan(
         families.append(
             Family(pool, values, centre, torch.ones_like(centre), relative, _LEAST_ERROR)
         )
-    knots = find_knots(families, candidates_among(every), min(MOST_KNOTS, len(x) // 2))
-    if knots is None:
+    search = candidates_among(every), min(MOST_KNOTS, len(x) // 2)
+    rougher = [
+        each._replace(relative=2 * relative, of_discrepancy=_ROUGH_ERROR) for each in families
+    ]
+    if (knots := find_knots(families, *search) or find_knots(rougher, *search)) is None:
         return None
     regression = Regression(series, knots.basis, families[0].centre)
     covariances = dict.fromkeys(responses, regression.solve(Correlation())[1])

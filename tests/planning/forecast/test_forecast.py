@@ -7,6 +7,7 @@ import gpcalib as gc
 from gpcalib.calibration.modular import Module2
 from gpcalib.numerics import batching
 from gpcalib.numerics.gaussian import IndependentGaussian
+from gpcalib.numerics.random import sobol
 from gpcalib.planning.forecast import solve
 from gpcalib.planning.forecast.node_sums import NodeSums
 from tests.reference import Linear, close, function_model, within
@@ -216,3 +217,17 @@ def test_many_independent_readings_need_no_matrix(monkeypatch):
     forecast = ranking.forecasts[ranking.best]
     expected = np.linalg.inv(slopes.T @ slopes + np.diag(problem.scale**-2.0))
     within(forecast.covariance, expected, forecast.stderr)
+
+
+def test_a_plan_in_two_inputs_is_condensed_with_little_loss():
+    law = gc.problems.LAWS["heat_exchanger"]
+    model = gc.CalibrationModel(law.emulator(), noise_sd=0.01 * law.spread)
+    x = model.emulator.input_space.from_unit(sobol(100, 2, 1))
+    exact = {
+        n: sd**2 * torch.eye(100) for n, sd in zip(law.responses, 0.01 * law.spread, strict=True)
+    }
+    condensed, whole = (
+        gc.ResponseSubsetAcquisition(model, x, noise_covariance=known) for known in (None, exact)
+    )
+    assert len(condensed.experiment.settings) <= 50
+    close(*(each.screen([0, 1], 8).local([(0,), (0, 1)]) for each in (condensed, whole)), 0.01)
