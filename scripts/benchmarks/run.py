@@ -114,6 +114,10 @@ def against_the_beam(options):
         return gc.select_responses(model, problem.plan, size=4, **QUIET)
 
     rows["4 of 40"] = timed(four_of_forty)[1]
+    listed = LawWorkload("draining_tank")
+    choose = partial(gc.select_measurements, listed.model, listed.candidates(5000), **QUIET)
+    rows["20 of 5000 measurements"] = timed(partial(choose, size=20))[1]
+    print(f"Peak so far: {peak_megabytes():.0f} MB")
     if options.data:
         runs, measured = read_data(options.data, "al5083")
         model, fitting = timed(lambda: gc.CalibrationModel(gc.fit_emulator(*runs, **QUIET)))

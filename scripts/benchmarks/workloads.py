@@ -5,6 +5,7 @@ import tempfile
 from functools import cached_property, partial
 from pathlib import Path
 
+import pandas as pd
 import torch
 from botorch.acquisition import qLogExpectedImprovement
 from botorch.models import SingleTaskGP
@@ -52,6 +53,12 @@ class Workload:
     @cached_property
     def posterior(self):
         return gc.calibrate(self.model, self.x, self.y)
+
+    def candidates(self, count):
+        space, responses = self.emulator.input_space, self.emulator.responses
+        x = space.from_unit(sobol(count // len(responses), len(space), 0))
+        settings = pd.DataFrame(x.numpy(), columns=space.names)
+        return settings.merge(pd.DataFrame({"response": responses}), how="cross")
 
     def wrapped(self):
         points, fitted = torch.cat(self.runs[:2], -1), self.emulator
@@ -114,6 +121,10 @@ CALLS = {
     ),
     "select_responses": lambda w: partial(gc.select_responses, w.model, w.x, size=len(w.pair)),
     "select_responses, next": lambda w: partial(gc.select_responses, w.posterior, w.x, size=1),
+    "select_measurements": lambda w: partial(
+        gc.select_measurements, w.model, w.candidates(4 * len(w.x)), size=4
+    ),
+    "next_runs": lambda w: partial(gc.next_runs, w.posterior, 8),
     "cost_front": lambda w: partial(gc.cost_front, w.model, w.x, budget=2),
     "ranking_robustness": lambda w: partial(gc.ranking_robustness, w.model, w.x, size=1),
     "plan_experiment": lambda w: partial(gc.plan_experiment, w.model, 4, size=len(w.pair)),
