@@ -14,7 +14,7 @@ RESULTS = (
     gc.Emulator, gc.FittedEmulator, gc.WrappedEmulator, gc.CrossValidation, gc.Entries,
     gc.Posterior, gc.Prediction, gc.Reality, gc.Program, gc.Chains, gc.Forecast, gc.Ranking,
     gc.Front, gc.Plan, gc.Robustness, gc.Check, gc.Sensitivity, gc.problems.SuiteProblem,
-    gc.SamplerRecord, gc.problems.Law, gc.problems.Trial,
+    gc.Selection, gc.Campaign, gc.SamplerRecord, gc.problems.Law, gc.problems.Trial,
 )  # fmt: skip
 SECTIONS = {
     "emulation": "Emulators",
@@ -34,7 +34,7 @@ INTERNAL = """
     draw evaluate exact feasible forward involved labels likelihood links locate_parameters
     log_errors log_prob mean_cost mean_work moments predictor private_copy resembles scalars scaled
     screen sds setup slopes split spread_points standardised_covariance standardised_mean steps
-    surrogate survey unknowns white work
+    doubts points surrogate survey unknowns white work
 """.split()  # noqa: SIM905
 
 
