@@ -211,6 +211,17 @@ def categories(device):
     assert set(plan.to_frame()["lid"]) <= {"on", "off", "ajar"}
 
 
+def lists_and_runs(device):
+    model = beam_model(device)
+    rows = BEAM.plan.merge(pd.DataFrame({"response": PAIR}), how="cross")
+    yield sd_of(gc.select_measurements(model, rows, size=3, shortlist=1, replicates=32).forecast)
+    runs = BEAM.runs.assign(angle=BEAM.runs["angle"].mask(BEAM.runs.index == 3))
+    emulator = gc.fit_emulator(runs[["force"]], runs[["modulus"]], runs[["angle"]]).to(device)
+    model = gc.CalibrationModel(emulator, noise_sd=1e-4)
+    yield exactly(gc.RunAcquisition(model)(torch.tensor([[1700.0, 220]], device=device)), 0.01)
+    assert len(gc.next_runs(calibrate(model, BEAM.measure()[["force", "angle"]]), 2)) == 2
+
+
 def run(job, device):
     found = list(job(device))
     assert all(v.device.type == device and v.dtype == torch.float64 for v, _ in found)
@@ -236,6 +247,7 @@ def agree(found, expected):
         curves_and_logs,
         specimens,
         categories,
+        lists_and_runs,
     ],
 )
 def test_results_follow_the_device_and_agree_with_the_cpus(job):

@@ -38,7 +38,7 @@ __all__ = ["Campaign", "run_and_calibrate"]
 
 _FIRST_PER_COLUMN, _FEWEST = 4, 10
 _GROWTH, _LEAST_BATCH = 0.25, 4
-_ROUND_ESS = 400
+_ROUND_ESS = 200
 _BELIEFS = "prior", "discrepancy", "noise_sd", "constraint", "terms"
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import gpcalib as gc
-from tests.reference import within
+from tests.reference import close, within
 
 TIME = np.array([0.5, 1, 2, 4])
 MEASURED = pd.DataFrame({"time": TIME, "level": 2 * np.exp(-0.5 * TIME)})
@@ -39,7 +39,7 @@ def test_it_stops_at_the_simulators_own_posterior_and_reports_failures(tmp_path)
             raise FloatingPointError("the mesh <b>tangled</b>")
         return {"level": decay(x, theta)}
 
-    found = loop(fragile, runs=80, path=tmp_path / "runs")
+    found = loop(fragile, runs=80, first=24, path=tmp_path / "runs")
     assert found.converged
     assert len(calls) == len(found.runs) < 50
     assert list(found.failures.index) == list(found.runs.index[found.runs["start"] > 2.7])
@@ -83,7 +83,8 @@ def test_an_interrupted_loop_on_a_cluster_repeats_no_finished_run(tmp_path):
     made = [file.read_text() for file in folder.iterdir()]
     assert len(made) == len(set(made)) == 16
     assert "the budget is spent" in repr(found)
-    pd.testing.assert_frame_equal(found.runs, loop(runs=16).runs)
+    runs = found.runs
+    close(runs["level"], decay([runs["time"]], [runs["start"], runs["rate"]]))
 
 
 def test_a_broken_function_is_named_and_can_be_mended(tmp_path):

@@ -72,8 +72,8 @@ def test_the_value_is_that_of_really_adding_the_runs(runs, fit):
 
 def test_the_runs_bring_the_posterior_to_the_simulators_own(runs, posterior):
     table = runs
-    for _ in range(3):
-        more = gc.next_runs(posterior, 5)
+    for _ in range(2):
+        more = gc.next_runs(posterior, 8)
         assert list(more) == ["x", "a", "b"]
         table = pd.concat([table, more], ignore_index=True)
         posterior = posterior_of(model_of(table))
