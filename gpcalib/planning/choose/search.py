@@ -17,6 +17,7 @@ _MAX_EXCHANGES = 20
 _MAX_DEPTH = 12  # the subset size that the beam's width allows for, where only a budget is given
 _FIRST_WIDENING = 4  # of the beam that grows into pairs
 _MOST_NEIGHBOURS = 2000  # members times outsiders, up to which every exchange is tried
+_FREE = 1e-200  # stands for a price of 0
 _TRIED = 6  # beyond that: the weakest members, and the most promising outsiders
 
 
@@ -90,11 +91,7 @@ class SubsetSearch:
         """Of the one item by which they differ: what it gains, for its cost if money is short."""
         candidates, gain = self.candidates, abs(self.scores[subset] - score)
         price = abs(candidates.cost(other) - candidates.cost(subset))
-        return (
-            gain
-            if candidates.budget == math.inf
-            else gain / (price + 1e-9 * candidates.budget + 1e-300)
-        )
+        return gain if candidates.budget == math.inf else gain / (price or _FREE)
 
     def visit(self, subsets: Iterable[Subset]) -> None:
         fresh = sorted(
@@ -132,7 +129,7 @@ class SubsetSearch:
         if not subset:  # which has no score, so the worst single item stands in
             worst = max(map(self.scores.__getitem__, grown))
             return max(
-                grown, key=lambda s: (worst - self.scores[s]) / (self.candidates.cost(s) or 1e-300)
+                grown, key=lambda s: (worst - self.scores[s]) / (self.candidates.cost(s) or _FREE)
             )
         return max(grown, key=lambda s: self._worth(subset, s, self.scores[s]))
 

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
@@ -14,17 +14,12 @@ import torch
 
 from gpcalib.calibration.calibrate import calibrate
 from gpcalib.calibration.posterior import Posterior
-from gpcalib.data.columns import Space, frame_of
 from gpcalib.data.display import Tabular
-from gpcalib.data.long_tables import spread_out
-from gpcalib.data.names import Names, check_count, check_distinct, listing
-from gpcalib.data.tables import TableLike, by_name, read_columns
+from gpcalib.data.names import Names, check_count, listing
+from gpcalib.data.tables import TableLike
 from gpcalib.emulation.curves.reading import GridLike
-from gpcalib.emulation.fit import fit_emulator
 from gpcalib.emulation.gp.runs import MAX_RUNS
 from gpcalib.emulation.wrappers import Ranges
-from gpcalib.model.calibration_model import CalibrationModel
-from gpcalib.model.parameters import read_prior
 from gpcalib.numerics.errors import ConvergenceError
 from gpcalib.numerics.progress import progress_bar
 from gpcalib.numerics.random import resolve_seed, substream
@@ -33,6 +28,7 @@ from gpcalib.planning.runs.dispatch import Job, make_runs
 from gpcalib.planning.runs.first import design_runs, stated_space
 from gpcalib.planning.runs.further import ENOUGH, propose
 from gpcalib.planning.runs.journal import Journal
+from gpcalib.planning.runs.study import Study
 
 __all__ = ["Campaign", "run_and_calibrate"]
 
@@ -128,17 +124,15 @@ def run_and_calibrate(
     log = (log,) if isinstance(log, str) else tuple(map(str, log))
     spread = [name for name in log if name not in (*names, *(() if grid is None else grid))]
     space, seed = stated_space(inputs, parameters, spread), resolve_seed(seed)
-    study = _Study(space, len(space) - len(parameters), names, grid, log, beliefs)
+    study = Study(space, len(space) - len(parameters), names, grid, log, beliefs)
     study.check_measurements(x, y)
     runs = check_count(runs, "runs", _FEWEST, MAX_RUNS)
     first = min(runs, max(_FEWEST, _FIRST_PER_COLUMN * len(space))) if first is None else first
     first = check_count(first, "first", _FEWEST // 2, runs)
     batch = None if batch is None else check_count(batch, "batch", 1, runs)
 
-    job, journal = (
-        Job(simulator, study.inputs, names, grid is not None),
-        Journal(path, study.header),
-    )
+    job = Job(simulator, study.inputs, names, grid is not None)
+    journal = Journal(path, study.header)
     ranges: dict[str, Any] = {"inputs": inputs, "parameters": parameters, "log": spread}
 
     def plan(table: pd.DataFrame) -> None:
@@ -178,81 +172,3 @@ def run_and_calibrate(
     posterior = calibrate(model, x, y, seed=seed, progress=progress)
     shares = pd.Series(journal.shares, name="share").rename_axis("runs")
     return Campaign(posterior, study.table(journal), shares, converged)
-
-
-class _Study:
-    """From a journal's runs to a model."""
-
-    def __init__(
-        self,
-        space: Space,
-        inputs: int,
-        responses: tuple[str, ...],
-        grid: GridLike | None,
-        log: tuple[str, ...],
-        beliefs: dict[str, Any],
-    ) -> None:
-        check_distinct(
-            [*space.names, *responses, "error"], "inputs, parameters, responses and 'error'"
-        )
-        self.space, self.inputs, self.responses = space, inputs, responses
-        self.grid, self.log, self.beliefs = grid, log, dict(beliefs)
-        by_name(beliefs.get("noise_sd"), responses, "noise_sd", "response")
-        # Runs that succeed may span less than the ranges, and a default prior would follow them.
-        prior = read_prior(beliefs.get("prior"), self._columns(slice(inputs, None)))
-        self.beliefs["prior"] = prior.beliefs
-
-    def _columns(self, some: slice) -> Space:
-        space = self.space
-        return replace(space, names=space.names[some], low=space.low[some], high=space.high[some])
-
-    @property
-    def header(self) -> dict[str, Any]:
-        axes = {
-            str(n): np.ravel(v).tolist()
-            for n, v in dict({} if self.grid is None else self.grid).items()
-        }
-        columns = {"columns": self.space.names, "levels": self.space.levels}
-        return columns | {"responses": self.responses, "grid": axes}
-
-    def check_measurements(self, x: TableLike, y: TableLike) -> None:
-        """What can be checked before any run is spent."""
-        read_columns(
-            spread_out(x if y is None else y, self.responses, None)[0],
-            self.responses,
-            "y",
-            subset=True,
-        )
-        if self.grid is None:
-            self._columns(slice(self.inputs)).read(x, "x")
-
-    def _design(self, journal: Journal) -> pd.DataFrame:
-        points = torch.tensor(journal.points, dtype=torch.float64)
-        return frame_of(points, self.space.names, self.space.levels)
-
-    def _values(self, journal: Journal) -> np.ndarray:
-        """`runs x responses x points`. A curve that stopped early is padded with NaN."""
-        longest = max(values.shape[-1] for values in journal.values.values())
-        table = np.full((len(journal.points), len(self.responses), longest), np.nan)
-        for number, values in journal.values.items():
-            table[number, :, : values.shape[-1]] = values
-        return table
-
-    def table(self, journal: Journal) -> pd.DataFrame:
-        table = self._design(journal).rename_axis("run")
-        if self.grid is None:
-            table[list(self.responses)] = self._values(journal)[..., 0]
-        return table.assign(error=pd.Series(journal.errors, dtype=object))
-
-    def model(self, journal: Journal) -> CalibrationModel:
-        design, values = self._design(journal), self._values(journal)
-        curves = values[..., 0] if self.grid is None else values
-        emulator = fit_emulator(
-            design.iloc[:, : self.inputs] if self.inputs else None,
-            design.iloc[:, self.inputs :],
-            dict(zip(self.responses, curves.swapaxes(0, 1), strict=True)),
-            grid=self.grid,
-            log=self.log or None,
-            progress=False,
-        )
-        return CalibrationModel(emulator, **self.beliefs)
