@@ -88,6 +88,15 @@ class Space:
         log = tuple(name for name in names if name in self.log + other.log)
         return Space(names, low, high, log, self.levels | other.levels, self.strict + other.strict)
 
+    def only(self, names: Sequence[str]) -> "Space":
+        """Those of its columns that are among the `names`, in its own order."""
+        low, high = self.bounds[:, name_mask(self.names, names, self.low)]
+        own, log, strict = (
+            tuple(n for n in each if n in names) for each in (self.names, self.log, self.strict)
+        )
+        levels = {name: each for name, each in self.levels.items() if name in names}
+        return Space(own, low, high, log, levels, strict)
+
     @property
     def level_counts(self) -> tuple[int, ...]:
         """For each column, with 0 for a number. It is empty if there are no categories."""

@@ -14,6 +14,7 @@ from gpcalib.data.categories import Levels, levels_in, positions_of
 from gpcalib.data.names import check_distinct, listing, locate, lookalike
 
 __all__ = [
+    "CellError",
     "PerName",
     "Table",
     "TableLike",
@@ -42,6 +43,13 @@ PerName: TypeAlias = Union[  # noqa: UP007 (only this form can be subscripted)
 """One value for all the names, a mapping for some of them, or one value for each in order."""
 
 
+class CellError(ValueError):
+    """One cell's value was refused."""
+
+    argument: str
+    row: str
+
+
 class Table(NamedTuple):
     """Numbers with their column names and row labels; NaN marks an empty cell."""
 
@@ -64,10 +72,12 @@ class Table(NamedTuple):
         """Raise for the first cell marked in `bad`."""
         if bad.any():
             row, column = bad.nonzero()[0].tolist()
-            raise ValueError(
+            error = CellError(
                 f"{self.argument}: column {self.names[column]!r}, row {self.label(row)} is "
                 f"{float(self.values[row, column]):g}, {problem}"
             )
+            error.argument, error.row = self.argument, self.label(row)
+            raise error
 
     def require_complete(self, rows: Tensor) -> None:
         missing = self.values.isnan() & rows.to(self.values.device)[:, None]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from gpytorch.kernels import Kernel
@@ -19,6 +20,7 @@ from gpcalib.emulation.gp.fitted import FittedEmulator
 from gpcalib.emulation.gp.runs import distinct_rows
 from gpcalib.emulation.log_scales import Labels, better_as_logs, log_spaced
 from gpcalib.emulation.reading import RunTables, read_runs
+from gpcalib.emulation.wrappers import Ranges
 from gpcalib.kernels.separable import SeparableKernel
 from gpcalib.numerics.copying import snapshot
 from gpcalib.numerics.progress import progress_bar
@@ -40,6 +42,7 @@ def fit_emulator(
     stochastic: bool | None = None,
     plain: bool = False,
     log: Names | None = None,
+    ranges: Ranges | None = None,
     check_runs: bool = True,
     progress: bool | None = None,
 ) -> FittedEmulator | CurveEmulator:
@@ -70,6 +73,8 @@ def fit_emulator(
             they are the inputs and parameters whose runs were spread on a log scale, and the
             responses that span decades and are fitted better so. With `plain` or a kernel of your
             own, the default is none. All values still go in and come out in your units.
+        ranges: `(low, high)` for any numeric inputs or parameters that are meant to reach further
+            than these runs do. The default prior and `next_runs` then cover all of that.
         check_runs: refuse a value that would wreck the emulator, such as -999 for a failed run.
         progress: show a bar always, never, or by default once the fit proves long.
     """
@@ -85,6 +90,7 @@ def fit_emulator(
     choose = log is None and is_usual
     stated = read_log(() if log is None else log, [*(n for t in columns for n in t.names), *names])
     spaces = [_space(table, None if choose else stated, check_runs) for table in columns]
+    spaces[:2] = _widened(spaces[:2], ranges, stated)
     for name, low, high in zip(spaces[1].names, *spaces[1].bounds, strict=True):
         if low == high:
             raise ValueError(f"theta: column {name!r} never varies, so it cannot be calibrated")
@@ -141,6 +147,23 @@ def _space(table: Table, log: Sequence[str] | None, check_runs: bool) -> Space:
     log = log_spaced(table) if log is None else log
     table.refuse((table.values <= 0) & name_mask(table.names, log, table.values), NOT_POSITIVE)
     return Space.spanning(table).with_log(log)
+
+
+def _widened(spaces: Sequence[Space], ranges: Ranges | None, log: Sequence[str]) -> list[Space]:
+    """A range that reaches zero overrules a log scale that was only guessed."""
+    stated = Space.stated(ranges, "ranges", spaces[0].low.device)
+    numeric = [name for space in spaces for name in space.names if name not in space.levels]
+    locate(stated.names, numeric, "ranges", "numeric column")
+    found = []
+    for space in spaces:
+        low, high = space.bounds.clone()
+        for name, *ends in zip(stated.names, *stated.bounds, strict=True):
+            if name in space.names:
+                i = space.names.index(name)
+                low[i], high[i] = low[i].minimum(ends[0]), high[i].maximum(ends[1])
+        kept = [n for n in space.log if n in log or low[space.names.index(n)] > 0]
+        found.append(replace(space, low=low, high=high).with_log(kept))
+    return found
 
 
 def _read_groups(

@@ -95,14 +95,17 @@ class Candidates:
         return total + sum({n: c for j in subset for n, c in self.installs[j].items()}.values())
 
     def cheapest(self, size: int) -> Subset:
-        """The required items, filled up with whichever adds the least, one at a time."""
-        subset, left = self.required, list(self.optional)
-        while left and len(subset) < size:
-            # Those that need the same sensors are in order of cost, so only the first can win.
-            firsts = {frozenset(self.installs[j] if self.installs else ()): j for j in left[::-1]}
-            left.remove(best := min(firsts.values(), key=lambda j: self.cost((*subset, j))))
-            subset = (*subset, best)
-        return tuple(sorted(subset))
+        """The required items, filled up to `size` for as little as can readily be found."""
+        alike: dict[frozenset[str], list[int]] = {}  # those with the same sensors, cheapest first
+        for j in self.optional:
+            alike.setdefault(frozenset(self.installs[j] if self.installs else ()), []).append(j)
+        short = size - len(self.required)
+        # A sensor that is dear to install may repay it, which adding one at a time would not see.
+        found = [(*self.required, *own[:short]) for own in alike.values() if len(own) >= short]
+        greedy = self.required
+        while len(greedy) < size and (queues := [own for own in alike.values() if own]):
+            greedy += (min(queues, key=lambda own: self.cost((*greedy, own[0]))).pop(0),)
+        return tuple(sorted(min([greedy, *found], key=self.cost)))
 
     def label(self, subset: Subset) -> tuple[str, ...]:
         return tuple(self.names[j] for j in subset)

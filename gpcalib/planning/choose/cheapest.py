@@ -31,37 +31,42 @@ class _Budgets:
         self.acquisition, self.candidates, self.progress = acquisition, candidates, progress
         self.least = candidates.cost(candidates.cheapest(max(1, len(candidates.required))))
         self.most = min(candidates.budget, candidates.cost(tuple(candidates.items)))
-        self.tried: dict[float, tuple[Subset, float]] = {}
-        self.pools: dict[float, Candidates] = {}
+        prices = (candidates.cost((j,)) for j in candidates.optional)
+        self.step = min(filter(None, prices), default=1)
+        self.tried: dict[float, tuple[Subset, SubsetSearch]] = {}
 
-    def best(self, budget: float) -> tuple[Subset, float]:
-        """With its score."""
+    def best(self, budget: float) -> tuple[Subset, SubsetSearch]:
+        """With the search that found it."""
         if budget not in self.tried:
             self.progress.stage(0.05)
             pool, known = sift(self.acquisition, self.candidates.within(budget), Progress())
-            search: SubsetSearch = screen_searches(self.acquisition, pool)[0]
+            search = screen_searches(self.acquisition, pool)[0]
             search.visit(known)
-            subset, self.pools[budget] = search.run()[0], pool
-            self.tried[budget] = subset, search.scores[subset]
+            self.tried[budget] = search.run()[0], search
             self.progress.finish_task()
         return self.tried[budget]
 
-    def least_for(self, level: float) -> float:
-        """The least budget whose best subset scores below `level`, or else the greatest."""
+    def cheapest_below(self, level: float) -> tuple[Subset, SubsetSearch]:
+        """The cheapest subset that scores below `level`, or else the best of all."""
+
+        def pruned(budget: float) -> Subset | None:
+            subset, search = self.best(budget)
+            return search.prune(subset, level) if search.scores[subset] <= level else None
+
         low, high, cost = self.least, self.least, self.candidates.cost
-        step = min(
-            (c for j in self.candidates.optional if (c := self.candidates.costs[j])), default=1
-        )
-        while self.best(high)[1] > level:
+        while (found := pruned(high)) is None:
             subset = self.best(high)[0]
-            is_longest = 2 * self.acquisition.experiment.side(subset) > LONGEST_SIDE
-            if high >= self.most or len(subset) == self.candidates.largest or is_longest:
-                return high
-            low, high = high, min(self.most, max(2 * high, step))
-        while (top := cost(self.best(high)[0])) - low > _RESOLUTION * top:
-            middle = (low + top) / 2
-            low, high = (middle, high) if self.best(middle)[1] > level else (low, middle)
-        return high
+            if high >= self.most or 2 * self.acquisition.experiment.side(subset) > LONGEST_SIDE:
+                return self.best(high)
+            # Once the size is at its limit, only dearer items can help.
+            further = self.most if len(subset) == self.candidates.largest else 2 * high
+            low, high = high, min(self.most, max(further, self.step))
+        while cost(found) - low > _RESOLUTION * cost(found):
+            if (cheaper := pruned(middle := (low + cost(found)) / 2)) is None:
+                low = middle
+            else:
+                found, high = cheaper, middle
+        return found, self.best(high)[1]
 
 
 def cheapest_that_meets(
@@ -71,27 +76,25 @@ def cheapest_that_meets(
     budgets, forecaster = _Budgets(acquisition, candidates, progress), acquisition.forecaster
     values: dict[Subset, float] = {}
     scores: dict[Subset, float] = {}
-    level, count = 1.0, 1
+    level = 1.0
 
     def bound(subset: Subset) -> float:
+        if subset not in values:
+            (values[subset],) = acquisition.evaluate([subset], progress, 0.4)
         return values[subset] + _DOUBT * forecaster.stderr(subset)
 
     for _ in range(_FORECASTS):
-        budget = budgets.least_for(level)
-        subset, score = budgets.best(budget)
-        listed = shortlist_of(acquisition, budgets.pools[budget], count, Progress(), [subset])
-        if not (fresh := [each for each in listed.subsets if each not in values]):
-            if score > level or min(map(bound, values)) <= 1:
-                break
-            level = min(level, score) * (1 - _RESOLUTION)
-            continue
-        values |= zip(fresh, acquisition.evaluate(fresh, progress, 0.4), strict=True)
-        scores |= listed.scores
-        excess = min(map(bound, listed.subsets)) / score
-        if excess > _ASTRAY and count == 1:
-            count = _SHORTLIST
-        else:
-            level = 1 / excess
+        subset, search = budgets.cheapest_below(level)
+        score = scores[subset] = search.scores[subset]
+        if subset in values and (score > level or min(map(bound, values)) <= 1):
+            break
+        excess = bound(subset) / score
+        if excess > _ASTRAY:
+            alike = search.candidates.within(candidates.cost(subset))
+            listed = shortlist_of(acquisition, alike, _SHORTLIST, Progress())
+            scores = listed.scores | scores
+            excess = min(excess, *(bound(rival) / score for rival in listed.subsets))
+        level = min(1 / excess, score * (1 - _RESOLUTION)) if excess * score > 1 else 1 / excess
     if meeting := [subset for subset in values if bound(subset) <= 1]:
         best = min(meeting, key=lambda subset: (candidates.cost(subset), values[subset]))
         return {best: values[best]}, scores

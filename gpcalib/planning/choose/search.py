@@ -54,11 +54,20 @@ class SubsetSearch:
             self.visit(listed if every_size else filter(self.candidates.complete, listed))
         else:
             self._grow()
+            if self.candidates.size:  # installation costs can leave the beam short of money
+                self.visit([self.candidates.cheapest(self.candidates.size)])
             if exchange:
                 self._exchange()
-        if not (found := self._best(filter(self.candidates.complete, self.scores))):
-            raise ValueError("budget is too small for that size, once the sensors are installed")
-        return found
+        return self._best(filter(self.candidates.complete, self.scores))
+
+    def prune(self, subset: Subset, level: float) -> Subset:
+        """Without the dearest members that it can spare and still score below `level`."""
+        while True:
+            optional = (j for j in subset if j not in self.candidates.required)
+            self.visit(smaller := [tuple(i for i in subset if i != j) for j in optional])
+            if not (enough := [s for s in smaller if s and self.scores[s] <= level]):
+                return subset
+            subset = min(self._best(enough), key=self.candidates.cost)
 
     def improve(self, subset: Subset) -> Subset:
         """By only the most promising exchanges, from a subset that is already good."""

@@ -1,14 +1,15 @@
 """A BoTorch acquisition function for the simulator's next runs."""
 
+import pandas as pd
 import torch
 from botorch.acquisition import AcquisitionFunction
 from botorch.utils.transforms import t_batch_mode_transform
 from torch import Tensor
 
-from gpcalib.data.columns import Space
+from gpcalib.data.columns import Space, name_mask
 from gpcalib.data.names import Names
 from gpcalib.data.offers import is_list
-from gpcalib.data.tables import TableLike
+from gpcalib.data.tables import TableLike, is_named
 from gpcalib.emulation.base import beside
 from gpcalib.emulation.curves.emulator import CurveEmulator
 from gpcalib.emulation.gp.estimation import Group, Recipe, Training, estimate
@@ -64,8 +65,13 @@ class RunAcquisition(AcquisitionFunction):
         self.whole = inputs.joined(parameters, inputs.names + parameters.names)
         self.space, self.crossing = self.whole, None
         if crossed_with is not None:
-            self.space = parameters
-            self.crossing = inputs.to_unit(inputs.settings(crossed_with, "crossed_with"))
+            named = map(str, pd.DataFrame(crossed_with)) if is_named(crossed_with) else inputs.names
+            given = inputs.only([*named])
+            if not len(given):
+                raise ValueError(f"crossed_with has none of the inputs {list(inputs.names)}")
+            self.space = self.whole.only([n for n in self.whole.names if n not in given.names])
+            self.crossing = given.to_unit(given.settings(crossed_with, "crossed_with"))
+            self.order = [(given.names + self.space.names).index(n) for n in self.whole.names]
         self.columns, self.inputs = self.space.names, len(inputs)
         self.stakes = stakes_of(knowledge, _design(model, knowledge, x, responses), self.seed)
         theta = parameters.to_unit(self.stakes.theta).unsqueeze(-2)
@@ -102,10 +108,10 @@ class RunAcquisition(AcquisitionFunction):
         if X.shape[-1] != len(self.columns) or not X.isfinite().all():
             raise ValueError(f"X must be finite, with the columns {list(self.columns)}")
         unit = self.space.to_unit(X.to(self.space.low))
-        if self.crossing is None:
-            return unit[..., : self.inputs], unit[..., self.inputs :]
-        x, theta = beside(self.crossing, unit.unsqueeze(-2))
-        return x.flatten(-3, -2), theta.flatten(-3, -2)
+        if self.crossing is not None:
+            unit = torch.cat(beside(self.crossing, unit.unsqueeze(-2)), -1)
+            unit = unit.flatten(-3, -2)[..., self.order]
+        return unit[..., : self.inputs], unit[..., self.inputs :]
 
     @t_batch_mode_transform()
     def forward(self, X: Tensor) -> Tensor:
@@ -130,6 +136,7 @@ class RunAcquisition(AcquisitionFunction):
         """The chance for the riskiest of some runs."""
         if (fit := self.outcomes) is None:
             return 1.0
+        x = x * fit.process.runs.x.any(0)  # an input that `_outcomes` left out
         mean, spatial = fit.process.predict(x, theta)
         variance = (spatial.diagonal(dim1=-2, dim2=-1) + fit.process.nugget) * fit.sigma[0, 0]
         return torch.special.ndtr(mean[..., 0] / variance.clamp_min(1e-12).sqrt()).amin(-1)
@@ -157,8 +164,12 @@ def _outcomes(failed: dict[str, Tensor], fitted: FittedEmulator, space: Space) -
     """A process of 1 where runs succeeded and −1 where they failed; `None` if none did."""
     if not failed:
         return None
-    good = torch.cat([fitted.runs.x, fitted.runs.theta], -1).unique(dim=0)
-    bad = space.to_unit(torch.stack([failed[name] for name in space.names], -1).to(good))
+    # A coarse grid's inputs are columns too, but its runs fail at all of their values together.
+    kept = name_mask(space.names, list(failed), space.low)
+    good = (torch.cat([fitted.runs.x, fitted.runs.theta], -1) * kept).unique(dim=0)
+    bad = good.new_zeros(len(failed[space.names[-1]]), len(space))
+    own = space.only(list(failed))
+    bad[:, kept] = own.to_unit(torch.stack([failed[name] for name in own.names], -1).to(good))
     # A run that lacks only some points of a curve, or that failed only once, did not fail.
     if not len(bad := bad[torch.cdist(bad, good).amin(-1) > _SAME].unique(dim=0)):
         return None

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -20,6 +21,7 @@ from gpcalib.data.tables import TableLike
 from gpcalib.emulation.curves.reading import GridLike
 from gpcalib.emulation.gp.runs import MAX_RUNS
 from gpcalib.emulation.wrappers import Ranges
+from gpcalib.model.calibration_model import CalibrationModel
 from gpcalib.numerics.errors import ConvergenceError
 from gpcalib.numerics.progress import progress_bar
 from gpcalib.numerics.random import resolve_seed, substream
@@ -102,7 +104,8 @@ def run_and_calibrate(
 
     Args:
         simulator: `f(x, theta)` takes one run as two 1-D NumPy arrays. It returns a number for each
-            response, in order or by name. A run that raises, or gives only NaN, has failed.
+            response, in order or by name. A run has failed if it raises, or gives only NaN or
+            a code such as -999.
         x, y: the measurements, as in `calibrate`.
         inputs, parameters, responses, log: as in `as_emulator`.
         runs: the most to make, failed ones and any that are already in `path` included.
@@ -127,48 +130,60 @@ def run_and_calibrate(
     study = Study(space, len(space) - len(parameters), names, grid, log, beliefs)
     study.check_measurements(x, y)
     runs = check_count(runs, "runs", _FEWEST, MAX_RUNS)
-    first = min(runs, max(_FEWEST, _FIRST_PER_COLUMN * len(space))) if first is None else first
-    first = check_count(first, "first", _FEWEST // 2, runs)
+    usual = max(_FEWEST, _FIRST_PER_COLUMN * max(len(space), *space.level_counts, 0))
+    first = check_count(min(runs, usual) if first is None else first, "first", _FEWEST // 2, runs)
     batch = None if batch is None else check_count(batch, "batch", 1, runs)
-
-    job = Job(simulator, study.inputs, names, grid is not None)
     journal = Journal(path, study.header)
-    ranges: dict[str, Any] = {"inputs": inputs, "parameters": parameters, "log": spread}
+    if journal.unfinished and len(journal.points) > runs:
+        raise ValueError(f"runs is {runs}, but path has already planned {len(journal.points)}")
+    job = Job(simulator, study.inputs, names, math.prod(map(len, study.axes.values())))
+    design = partial(design_runs, inputs=inputs, parameters=parameters, log=spread)
+    design = partial(design, constraint=study.feasible if beliefs.get("constraint") else None)
 
     def plan(table: pd.DataFrame) -> None:
         journal.write(planned=space.settings(table).tolist())
 
-    def plan_evenly(count: int) -> None:
-        own, constraint = seed + len(journal.points), beliefs.get("constraint")
-        plan(design_runs(**ranges, runs=count, constraint=constraint, seed=own))
+    def next_round() -> CalibrationModel | None:
+        """Make the runs that are planned, and plan more. The model, once no more are wanted."""
+        make_runs(job, journal, executor, bar.update)
+        count = len(journal.points)
+        if count and not journal.values:
+            reason = journal.errors[0]
+            journal.write(retry=True)  # once the function has been mended
+            raise ValueError(f"simulator failed in every run, first with {reason}")
+        if len(journal.values) < max(first, usual) // 2 and count + 1 < runs:
+            plan(design(runs=min(first, runs - count), seed=seed + count))
+            return None
+        model, own = study.model(journal), substream(seed, count)
+        options: dict[str, Any] = {"crossed_with": study.crossing(model), "seed": own}
+        try:
+            rough = calibrate(model, x, y, ess=_ROUND_ESS, seed=own, progress=False)
+            acquisition = RunAcquisition(rough, **options)
+        except ConvergenceError:  # a poor emulator can make a posterior of many modes
+            acquisition = RunAcquisition(model, x, **options)
+        journal.write(runs=count, share=acquisition.share)
+        if _has_converged(journal, tolerance) or count >= runs:
+            return model
+        more = min(runs - count, batch or max(_LEAST_BATCH, math.ceil(_GROWTH * count)))
+        plan(propose(acquisition, more, lambda: None))
+        return None
 
-    if not journal.points:
-        plan_evenly(first)
     done = len(journal.points) - len(journal.unfinished)
-    with progress_bar("Runs", max(runs, len(journal.points)), progress, initial=done) as bar:
-        while True:
-            make_runs(job, journal, executor, bar.update)
-            count = len(journal.points)
-            if not journal.values:
-                reason = journal.errors[0]
-                journal.write(retry=True)  # once the function has been mended
-                raise ValueError(f"simulator failed in every run, first with {reason}")
-            if len(journal.values) < max(first, _FEWEST) // 2 and count + 1 < runs:
-                plan_evenly(min(first, runs - count))
-                continue
-            model = study.model(journal)
-            own = substream(seed, count)
-            try:
-                rough = calibrate(model, x, y, ess=_ROUND_ESS, seed=own, progress=False)
-                acquisition = RunAcquisition(rough, seed=own)
-            except ConvergenceError:  # a poor emulator can make a posterior of many modes
-                acquisition = RunAcquisition(model, seed=own)
-            journal.write(runs=count, share=acquisition.share)
-            latest = [*journal.shares.values()][-2:]
-            if (converged := len(latest) == 2 and max(latest) < tolerance) or count >= runs:
-                break
-            more = min(runs - count, batch or max(_LEAST_BATCH, math.ceil(_GROWTH * count)))
-            plan(propose(acquisition, space, more, lambda: 0))
-    posterior = calibrate(model, x, y, seed=seed, progress=progress)
+    try:
+        with progress_bar("Runs", max(runs, done), progress, initial=done) as bar:
+            while (model := next_round()) is None:
+                pass
+        posterior = calibrate(model, x, y, seed=seed, progress=progress)
+    except BaseException as error:
+        if journal.values:
+            vars(error)["runs"] = study.table(journal)
+            error.add_note("The runs so far are in this error's attribute `runs`, and in any path.")
+        raise
     shares = pd.Series(journal.shares, name="share").rename_axis("runs")
-    return Campaign(posterior, study.table(journal), shares, converged)
+    return Campaign(posterior, study.table(journal), shares, _has_converged(journal, tolerance))
+
+
+def _has_converged(journal: Journal, tolerance: float) -> bool:
+    """One round could be fooled by an emulator that trusts itself too much."""
+    latest = [*journal.shares.values()][-2:]
+    return len(latest) == 2 and max(latest) < tolerance

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
+import pandas as pd
 
 from gpcalib.planning.runs.journal import Journal
 
@@ -20,27 +21,34 @@ class Job(NamedTuple):
     simulator: Callable[[np.ndarray, np.ndarray], Any]
     inputs: int
     responses: Sequence[str]
-    is_curve: bool
+    points: int  # the most in a response; 1 unless it is a curve
 
     def run(self, point: list[float]) -> dict[str, Any]:
         """As the journal records it. A value that is not finite becomes `None`."""
         try:
-            found = self.simulator(np.array(point[: self.inputs]), np.array(point[self.inputs :]))
-            if isinstance(found, Mapping):
-                found = [found[name] for name in self.responses]
-            values = np.asarray(found).astype(float, casting="same_kind")
-            if (values.size % len(self.responses)) or (
-                values.size > len(self.responses) and not self.is_curve
-            ):
-                raise ValueError(
-                    f"it gave {values.size} value(s) for {len(self.responses)} response(s)"
-                )
-            if not np.isfinite(values).any():
-                raise ValueError("it gave no finite value")
+            x, theta = np.array(point[: self.inputs]), np.array(point[self.inputs :])
+            rows = self._by_response(self.simulator(x, theta))
         except Exception as error:
             return {"error": f"{type(error).__name__}: {error}"}
-        rows = values.reshape(len(self.responses), -1)
         return {"values": np.where(np.isfinite(rows), rows, np.array(None)).tolist()}
+
+    def _by_response(self, found: Any) -> np.ndarray:
+        count = len(self.responses)
+        is_labelled = isinstance(found, pd.Series) and found.index.dtype.kind == "O"
+        if is_labelled or isinstance(found, Mapping | pd.DataFrame):
+            found = [found[name] for name in self.responses]
+        values = np.asarray(found).astype(float, casting="same_kind")
+        is_ordered = (
+            values.size == count or count == 1 or (values.ndim > 1 and len(values) == count)
+        )
+        if not is_ordered or values.size > count * self.points:
+            raise ValueError(
+                f"it gave values of shape {values.shape} for {count} response(s). Give each one's "
+                + ("number in turn" if self.points == 1 else "curve on the grid in turn")
+            )
+        if not np.isfinite(values).any():
+            raise ValueError("it gave no finite value")
+        return values.reshape(count, -1)
 
 
 def _run_elsewhere(job: bytes, point: list[float]) -> dict[str, Any]:
@@ -63,7 +71,8 @@ def make_runs(
 
     def collect(*, strictly: bool) -> None:
         for future in as_completed([future for future in running if not future.cancelled()]):
-            if strictly or not future.exception():
+            # Ctrl-C also reaches the programs that runs have started, so such errors do not count.
+            if strictly or (not future.exception() and "values" in future.result()):
                 journal.write(run=running[future], **future.result())
                 del running[future]
                 on_run()

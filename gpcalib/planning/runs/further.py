@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from gpcalib.data.columns import Space, frame_of
+from gpcalib.data.columns import Space, frame_of, name_mask
 from gpcalib.data.names import Names, check_count
 from gpcalib.data.tables import TableLike
 from gpcalib.numerics.progress import progress_bar
@@ -50,8 +50,8 @@ def next_runs(
             may be a list as in `select_measurements`. With a model, the default is every response
             over the inputs' ranges.
         pending: runs that have been started, with the inputs and parameters.
-        crossed_with: a table of the inputs, if one run gives all its rows at once. There are then
-            `count` values of θ, each at every row.
+        crossed_with: a table of some inputs, if one run gives all its rows at once. Each of the
+            `count` runs then has a row for every one of those.
     """
     count = check_count(count, "count", 1, _MOST_RUNS)
     acquisition = RunAcquisition(model, x, responses, crossed_with=crossed_with, seed=seed)
@@ -65,7 +65,7 @@ def next_runs(
             stacklevel=3,
         )
     with progress_bar("Choosing runs", count, progress) as bar:
-        table = propose(acquisition, space, count, bar.update)
+        table = propose(acquisition, count, bar.update)
     if crossed_with is not None:
         whole = acquisition.whole
         points = torch.cat(acquisition.points(space.settings(table)), -1)
@@ -74,10 +74,9 @@ def next_runs(
     return table
 
 
-def propose(
-    acquisition: RunAcquisition, space: Space, count: int, on_run: Callable[[], object]
-) -> pd.DataFrame:
-    """One at a time within `space`, each with those before it pending."""
+def propose(acquisition: RunAcquisition, count: int, on_run: Callable[[], object]) -> pd.DataFrame:
+    """One at a time, each with those before it pending."""
+    space = acquisition.space
     before = acquisition.X_pending
     chosen = space.low.new_empty(0, len(space)) if before is None else before
     for number in range(count):
@@ -101,6 +100,6 @@ def _starts(acquisition: RunAcquisition, space: Space, seed: int) -> Tensor:
     drawn = theta[stream.resample(acquisition.burden.log1p().clamp_min(1e-300).log(), _NEAR)]
     whole = acquisition.whole
     x = whole.from_unit(torch.cat([x, torch.zeros_like(drawn)], -1))[:, : x.shape[-1]]
-    near = space.to_unit(torch.cat([x, drawn], -1)[:, -len(space) :])
+    near = space.to_unit(torch.cat([x, drawn], -1)[:, name_mask(whole.names, space.names, x)])
     spread = sobol(_SPREAD, len(space), seed).to(near)
     return torch.cat([near, spread]).clamp(0, 1) * (space.high > space.low)

@@ -70,5 +70,6 @@ class Journal:
             self.errors.clear()
         elif "error" in record:
             self.errors[record["run"]] = record["error"]
+            self.values.pop(record["run"], None)  # if they were refused afterwards
         else:
             self.shares[record["runs"]] = record["share"]

@@ -88,9 +88,9 @@ def _scouts(knowledge: Knowledge, values: Values, most: int, seed: int) -> Tenso
     def misfits(own: Values) -> Tensor:
         grid = likelihood.emulate(own["theta"])
         mean, errors = layout.read(likelihood.mean(own, grid)), likelihood.errors(own, grid, layout)
-        doubted = errors + _INFLATION * likelihood.emulator_covariance(grid, layout)
-        both = (Gaussian(mean, each).scores(y).square().sum((-2, -1)) for each in (errors, doubted))
-        return torch.stack(list(both), -1)
+        emulated = likelihood.emulator_covariance(grid, layout)
+        both = (Gaussian(mean, errors + times * emulated).scores(y) for times in (1, _INFLATION))
+        return torch.stack([scores.square().sum((-2, -1)) for scores in both], -1)
 
     count = int(min(_SCOUTED, max(most, _SCOUT_WORK / cost.work(likelihood))))
     theta = knowledge.model.draw(count, seed)["theta"]

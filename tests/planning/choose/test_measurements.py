@@ -142,6 +142,25 @@ def test_a_long_list_is_sifted_for_its_few_good_rows(limit):
     assert found.entries[0].screen <= 1.02 * 4 / (1 + 2 / 3 / 0.1**2)
 
 
+def test_one_dear_row_or_a_dear_sensor_can_be_the_cheapest():
+    model = function_model(lambda x, t: t, {"a": (0, 1), "b": (0, 1)}, ["u", "v"], noise_sd=0.05)
+    rows = pd.DataFrame({"response": [*"uuuv"], "cost": [0, 1, 1, 500]})
+    assert gc.select_measurements(model, rows, target_sd={"b": 0.06}, replicates=64).best == (3,)
+    rows = pd.DataFrame({"response": [*"uuuvvv"], "cost": [5, 5, 5, 1, 1, 1]})
+    found = gc.select_measurements(model, rows, size=3, budget=8, install={"v": 5}, **FEW)
+    assert found.best == (3, 4, 5)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_the_front_of_a_long_list_finds_its_one_bargain(seed):
+    model = function_model(lambda x, t: t * x, {"a": (0, 1)}, ["y"], {"x": (0, 1)}, noise_sd=0.2)
+    rows = pd.DataFrame({"x": np.linspace(0, 1, 600), "response": "y", "cost": 5})
+    rows.loc[450, "cost"] = 1
+    front = gc.cost_front(model, rows, largest=2, replicates=32, seed=seed)
+    assert front.best_within(1) == (450,)
+    assert front.best_within(5) == (599,)
+
+
 def test_botorch_can_search_the_acquisition(problem, listed):
     acquisition = gc.MeasurementAcquisition(problem.model, listed, method="screen")
     assert acquisition.items == tuple(listed.index)

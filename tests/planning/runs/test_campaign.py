@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 import gpcalib as gc
+from gpcalib.planning.runs.dispatch import Job
 from tests.reference import close, within
 
 TIME = np.array([0.5, 1, 2, 4])
@@ -88,7 +89,7 @@ def test_an_interrupted_loop_on_a_cluster_repeats_no_finished_run(tmp_path):
 
 
 def test_a_broken_function_is_named_and_can_be_mended(tmp_path):
-    with pytest.raises(ValueError, match=r"failed in every run.*gave 2 value"):
+    with pytest.raises(ValueError, match=r"failed in every run.*of shape .2,. for 1 response"):
         loop(lambda x, theta: theta, runs=10, path=tmp_path / "runs")
     calls = []
 
@@ -139,3 +140,28 @@ def test_another_file_is_left_alone(tmp_path):
     with pytest.raises(ValueError, match="is no record of runs"):
         loop(runs=20, path=path)
     assert path.read_text() == "a,b\n1,2"
+
+
+def test_levels_keep_their_labels_beside_a_coarse_grid_and_failure_codes():
+    def by_metal(x, theta):
+        warmth = decay([TIME], [(2, 3)[int(x[0])], theta[0]])
+        return np.full(4, -999.0) if 0.7 < theta[0] < 0.85 else pd.DataFrame({"level": warmth})
+
+    stated = {"inputs": {"metal": ["tin", "lead"]}, "parameters": {"rate": (0.1, 1)}}
+    found = loop(by_metal, MEASURED.assign(metal="tin"), **stated, grid={"time": TIME}, runs=12)
+    assert (found.runs["metal"][10:] == "tin").all()
+    assert list(found.failures.index) == list(found.runs.query("0.7 < rate < 0.85").index) != []
+    within(found.posterior.mean, [0.5], found.posterior.sd / 2)
+
+
+@pytest.mark.parametrize(
+    ("found", "points", "expected"),
+    [
+        (pd.Series({"b": 10, "a": 1}), 1, [[1], [10]]),
+        (pd.DataFrame({"b": [10, 20, 30], "a": [1, 2, np.inf]}), 3, [[1, 2, None], [10, 20, 30]]),
+        (np.ones((3, 2)), 3, None),
+        (np.ones((2, 4)), 3, None),
+    ],
+)
+def test_results_are_read_by_name_or_refused(found, points, expected):
+    assert Job(lambda x, theta: found, 0, ["a", "b"], points).run([0]).get("values") == expected
