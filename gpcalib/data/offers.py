@@ -1,5 +1,6 @@
 """Reading a table of the measurements that could be made, with their costs."""
 
+import re
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -51,6 +52,12 @@ def read_offers(candidates: Any, space: Space, responses: Sequence[str]) -> Offe
     for name in ("cost", "sd", "item", "sensor"):
         if name not in own and (twin := lookalike(name, own)):
             raise ValueError(f"candidates has a column {twin!r}; did you mean {name!r}?")
+    for column in own:
+        word = re.split(r"[\W_]", column.strip().casefold())[0]
+        if word in ("cost", "costs", "price") and "cost" not in own:
+            raise ValueError(f"candidates has a column {column!r}; name it 'cost', or drop it")
+        if word.startswith("install"):
+            raise ValueError(f"candidates has a column {column!r}; drop it, and pass install=")
     every = torch.ones(len(table), dtype=torch.bool)
     levels = {"response": tuple(label_of(name) or name for name in responses)}
     response = read_columns(table, ["response"], _ARGUMENT, levels=levels)
@@ -96,4 +103,6 @@ def _items(table: pd.DataFrame, is_bundled: bool) -> tuple[np.ndarray, tuple[Has
             f"candidates: column 'item', row {table.index[item < 0].tolist()[0]!r} is empty; give "
             "a row that is bought alone an item of its own"
         )
-    return item, tuple(table["item"].iloc[np.unique(item, return_index=True)[1]].tolist())
+    # An empty row in a file turns whole numbers into floats.
+    labels = table["item"].iloc[np.unique(item, return_index=True)[1]].convert_dtypes()
+    return item, tuple(labels.tolist())

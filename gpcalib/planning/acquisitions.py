@@ -1,6 +1,6 @@
 """BoTorch acquisition functions of the covariance that an experiment is expected to leave."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Executor
 
 import torch
@@ -69,9 +69,13 @@ class SubsetAcquisition(AcquisitionFunction):
         return Screen(self.experiment, self.criterion, items, nodes, substream(self.seed, 2))
 
     def evaluate(
-        self, subsets: Sequence[Subset], progress: Progress, share: float = 1.0
+        self,
+        subsets: Sequence[Subset],
+        progress: Progress,
+        share: float = 1.0,
+        error: Callable[[Subset], float] | None = None,
     ) -> list[float]:
-        """Each subset's criterion, as a `share` of the progress left."""
+        """Each subset's criterion. The other arguments are those of `Forecaster.refine`."""
         if self.whole_screen is not None:
             return self.whole_screen.local(subsets)
         forecaster = self.forecaster
@@ -79,7 +83,7 @@ class SubsetAcquisition(AcquisitionFunction):
             forecaster.extend(dict.fromkeys(subsets, self.replicates), progress, share)
         else:
             firsts = {s: forecaster.affordable(s, _FIRST_WORK) for s in subsets}
-            forecaster.refine(firsts, _MOST_REPLICATES, progress, share)
+            forecaster.refine(firsts, _MOST_REPLICATES, progress, share, error)
         return [forecaster.value(subset) for subset in subsets]
 
     @concatenate_pending_points

@@ -1,5 +1,7 @@
 """How good `select_measurements`' advice is: against enumeration, and in closed loops."""
 
+import itertools
+
 import numpy as np
 import pandas as pd
 import torch
@@ -16,11 +18,7 @@ from scripts.studies.runner import command_line, resumable, show
 
 QUIET = {"progress": False}
 READINGS, TRUTHS = 6, 12
-SEVERAL = [
-    name
-    for name, law in LAWS.items()
-    if len(law.inputs) == 1 and 1 < len(law.responses) <= 5 and 1 < len(law.parameters) <= 4
-]
+SEVERAL = [n for n, law in LAWS.items() if law.set_aside and law.inputs and len(law.responses) > 1]
 
 
 def random_list(model, count, seed):
@@ -72,7 +70,8 @@ def one_law(name):
     law, size = LAWS[name], 0.03
     model = gc.CalibrationModel(law.emulator(), noise_sd=0.01 * law.spread)
     space, names = model.emulator.input_space, pd.DataFrame({"response": law.responses})
-    grid = pd.DataFrame(np.linspace(*space.bounds.numpy(), 13), columns=space.names)
+    levels = np.linspace(*space.bounds.numpy(), 13 if len(space) == 1 else 5).T
+    grid = pd.DataFrame(itertools.product(*levels), columns=space.names)
     rows = pd.concat([grid.merge(names, how="cross")] * 2, ignore_index=True)
     free = gc.select_measurements(model, rows, size=READINGS, **QUIET)
     crossings = [

@@ -18,6 +18,7 @@ __all__ = ["cheapest_that_meets"]
 _FORECASTS = 8
 _RESOLUTION = 0.03  # of the cost, to which the least budget is sought
 _DOUBT = 1.0  # standard errors, by which a forecast must clear the target
+_CLEARLY = 2.5  # standard errors; a subset that misses by so many gets no more replicates
 _SHORTLIST = 2  # the best by each of the screen's two scores
 _ASTRAY = 2.0  # a forecast over its score, which suggests distant θ that give the same responses
 
@@ -78,9 +79,13 @@ def cheapest_that_meets(
     scores: dict[Subset, float] = {}
     level = 1.0
 
+    def error_that_matters(subset: Subset) -> float:
+        misses_clearly = forecaster.value(subset) - _CLEARLY * forecaster.stderr(subset) > 1
+        return 0.0 if misses_clearly else forecaster.relative_error(subset)
+
     def bound(subset: Subset) -> float:
         if subset not in values:
-            (values[subset],) = acquisition.evaluate([subset], progress, 0.4)
+            (values[subset],) = acquisition.evaluate([subset], progress, 0.4, error_that_matters)
         return values[subset] + _DOUBT * forecaster.stderr(subset)
 
     for _ in range(_FORECASTS):
@@ -100,9 +105,9 @@ def cheapest_that_meets(
         return {best: values[best]}, scores
     best = min(values, key=values.__getitem__)
     names = [acquisition.experiment.model.free[i] for i in acquisition.criterion.kept]
-    sds = forecaster.forecast(best).to_frame()["sd"].iloc[names]
+    table = forecaster.forecast(best).to_frame().iloc[names]
+    sds = (f"{r.Index} ± {r.sd:.3g} (to within {r.sd_stderr:.1g})" for r in table.itertuples())
     raise ValueError(
-        f"no plan reaches target_sd. The best that was found has {len(best)} item(s), costs "
-        f"{candidates.cost(best):g} and gives "
-        + ", ".join(f"{name} ± {sd:.3g}" for name, sd in sds.items())
+        f"no plan reaches target_sd by more than the Monte Carlo error. The best that was found "
+        f"has {len(best)} item(s), costs {candidates.cost(best):g} and gives {', '.join(sds)}"
     )

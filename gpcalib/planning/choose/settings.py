@@ -1,5 +1,6 @@
 """`plan_experiment`: choose the responses and the settings together."""
 
+import warnings
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from itertools import product
@@ -7,6 +8,9 @@ from typing import Any
 
 import pandas as pd
 import torch
+from botorch.acquisition import AcquisitionFunction
+from botorch.exceptions import BotorchWarning
+from botorch.optim import optimize_acqf
 from torch import Tensor
 
 from gpcalib.data.categories import Levels
@@ -14,12 +18,12 @@ from gpcalib.data.columns import frame_of
 from gpcalib.data.display import Tabular
 from gpcalib.data.names import Names, check_count
 from gpcalib.data.tables import PerName
+from gpcalib.numerics.parallel import LIBRARY_LOCK
 from gpcalib.numerics.progress import progress_in_stages
 from gpcalib.numerics.random import evenly_spread, resolve_seed, sobol, substream
 from gpcalib.planning.acquisitions import DesignAcquisition, ResponseSubsetAcquisition
 from gpcalib.planning.candidates import Candidates
 from gpcalib.planning.choose.shortlist import shortlist_of
-from gpcalib.planning.climbing import climb
 from gpcalib.planning.criteria import CriterionLike
 from gpcalib.planning.forecast.result import Forecast
 from gpcalib.planning.knowledge import Knowledge, ModelOrPosterior, Subset
@@ -117,6 +121,17 @@ def plan_experiment(
     return Plan(space.names, x[x[:, 0].argsort()], forecast, space.levels)
 
 
+class _OnUnitScale(AcquisitionFunction):
+    """The optimiser's tolerances are absolute, so it must not see the user's units."""
+
+    def __init__(self, inner: DesignAcquisition) -> None:
+        super().__init__(inner.model)
+        self.inner = inner
+
+    def forward(self, X: Tensor) -> Tensor:
+        return self.inner(self.inner.space.from_unit(X))
+
+
 def _optimise(acquisition: DesignAcquisition, start: Tensor, seed: int) -> tuple[Tensor, float]:
     space = acquisition.space
     # Starts of our own spare BoTorch the global generator.
@@ -133,8 +148,24 @@ def _optimise(acquisition: DesignAcquisition, start: Tensor, seed: int) -> tuple
 
 
 def _climb(acquisition: DesignAcquisition, starts: Tensor) -> tuple[Tensor, float]:
-    unit, value = climb(acquisition, acquisition.space, starts, _ITERATIONS)
-    return acquisition.space.from_unit(unit), value
+    """Along the gradient, which leaves the categories as they are."""
+    space = acquisition.space
+    if len(space.levels) == len(space):
+        value, best = acquisition(x := space.from_unit(starts)).max(0)
+        return x[best], float(value)
+    with LIBRARY_LOCK, torch.enable_grad(), warnings.catch_warnings():
+        # A start that ends on a flat stretch only loses to the others.
+        warnings.simplefilter("ignore", BotorchWarning)
+        unit, value = optimize_acqf(
+            _OnUnitScale(acquisition),
+            torch.stack([0 * space.low, (space.high > space.low).to(space.low)]),
+            q=starts.shape[1],
+            num_restarts=len(starts),
+            batch_initial_conditions=starts,
+            options={"maxiter": _ITERATIONS},
+            retry_on_optimization_warning=False,
+        )
+    return space.from_unit(unit.detach()), float(value)
 
 
 @torch.no_grad()

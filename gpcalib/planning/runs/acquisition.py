@@ -26,7 +26,6 @@ from gpcalib.planning.runs.stakes import stakes_of
 __all__ = ["RunAcquisition"]
 
 _SETTINGS = 8  # for each input, where no experiment is stated
-_CAUTION = 4  # the power of a run's chance of success
 _SAME = 1e-4  # a distance on the unit scale
 
 
@@ -73,12 +72,18 @@ class RunAcquisition(AcquisitionFunction):
             self.crossing = given.to_unit(given.settings(crossed_with, "crossed_with"))
             self.order = [(given.names + self.space.names).index(n) for n in self.whole.names]
         self.columns, self.inputs = self.space.names, len(inputs)
+        self.outcomes = _outcomes(emulator.failed, fitted, self.whole)
         self.stakes = stakes_of(knowledge, _design(model, knowledge, x, responses), self.seed)
+        if self.outcomes is not None:  # no run can tell about θ at which they fail
+            unit = parameters.to_unit(self.stakes.theta).unsqueeze(-2)
+            points = beside(self.stakes.doubts[0].x, unit)
+            each = self._success(*(part.flatten(0, 1).unsqueeze(-2) for part in points))
+            if (kept := (each.view(len(unit), -1) > 0.5).any(-1)).any():
+                self.stakes = self.stakes.only(kept)
         theta = parameters.to_unit(self.stakes.theta).unsqueeze(-2)
         self.unconditional = [
             Remaining.of(fitted, doubt.fit, doubt.x, theta) for doubt in self.stakes.doubts
         ]
-        self.outcomes = _outcomes(emulator.failed, fitted, self.whole)
         self.set_X_pending(X_pending)
 
     @property
@@ -88,7 +93,7 @@ class RunAcquisition(AcquisitionFunction):
 
     @property
     def share(self) -> float:
-        """Roughly the share of θ's variance that further runs could still remove."""
+        """About the largest share of θ's variance that further runs could still remove."""
         return float((self.burden / (1 + self.burden)).mean())
 
     @torch.no_grad()
@@ -130,12 +135,12 @@ class RunAcquisition(AcquisitionFunction):
             )
         left = (self.burden - removed).clamp_min(0)
         gain = (self.burden.log1p() - left.log1p()).mean(-1)
-        return gain * self._success(x, theta) ** _CAUTION
+        return gain * (2 * self._success(x, theta) - 1).clamp_min(0).square()
 
-    def _success(self, x: Tensor, theta: Tensor) -> Tensor | float:
+    def _success(self, x: Tensor, theta: Tensor) -> Tensor:
         """The chance for the riskiest of some runs."""
         if (fit := self.outcomes) is None:
-            return 1.0
+            return x.new_ones(len(x))
         x = x * fit.process.runs.x.any(0)  # an input that `_outcomes` left out
         mean, spatial = fit.process.predict(x, theta)
         variance = (spatial.diagonal(dim1=-2, dim2=-1) + fit.process.nugget) * fit.sigma[0, 0]

@@ -69,7 +69,7 @@ class Campaign(Tabular):
         words = f"After {len(self.runs)} runs, " + (
             "the emulator no longer matters"
             if self.converged
-            else f"the budget is spent. More could remove about {share:.0%} of the variance"
+            else f"the budget is spent. More could remove up to {share:.0%} of the variance"
         )
         return words + (
             f". {len(errors)} failed, first with {errors.iloc[0]}" if len(errors) else ""
@@ -150,7 +150,10 @@ def run_and_calibrate(
         if count and not journal.values:
             reason = journal.errors[0]
             journal.write(retry=True)  # once the function has been mended
-            raise ValueError(f"simulator failed in every run, first with {reason}")
+            hint = ". A category comes as its position in its list, so use int(x[i])"
+            raise ValueError(
+                f"simulator failed in every run, first with {reason}{hint * bool(space.levels)}"
+            )
         if len(journal.values) < max(first, usual) // 2 and count + 1 < runs:
             plan(design(runs=min(first, runs - count), seed=seed + count))
             return None
@@ -177,7 +180,9 @@ def run_and_calibrate(
     except BaseException as error:
         if journal.values:
             vars(error)["runs"] = study.table(journal)
-            error.add_note("The runs so far are in this error's attribute `runs`, and in any path.")
+            error.add_note("The runs so far are in this error's attribute `runs`.")
+        if path is not None and journal.unfinished:
+            error.add_note("Make the same call again to go on.")
         raise
     shares = pd.Series(journal.shares, name="share").rename_axis("runs")
     return Campaign(posterior, study.table(journal), shares, _has_converged(journal, tolerance))

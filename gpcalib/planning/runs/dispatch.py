@@ -14,6 +14,8 @@ from gpcalib.planning.runs.journal import Journal
 
 __all__ = ["Job", "make_runs"]
 
+_SUSPECT = 2  # crashes
+
 
 class Job(NamedTuple):
     """The user's function of one run, and the shape of each of its responses."""
@@ -58,12 +60,36 @@ def _run_elsewhere(job: bytes, point: list[float]) -> dict[str, Any]:
 def make_runs(
     job: Job, journal: Journal, executor: Executor | None, on_run: Callable[[], object]
 ) -> None:
-    """Each is recorded as soon as it ends."""
-    if executor is None:
-        for number in journal.unfinished:
-            journal.write(run=number, **job.run(journal.points[number]))
+    """Each is recorded as soon as it ends.
+
+    A run can take its process down with it. Those that were under way in two such crashes are
+    made one at a time, and one that crashes again has failed.
+    """
+    groups: list[list[int]] = [[]]
+    for number in journal.unfinished:
+        if journal.deaths[number] > _SUSPECT:
+            journal.write(run=number, error="its process died three times")
             on_run()
-        return
+        elif executor is None or journal.deaths[number] == _SUSPECT:
+            groups.append([number])
+        else:
+            groups[0].append(number)
+    for group in filter(None, groups):
+        journal.write(started=group)
+        try:
+            if executor is None:
+                journal.write(run=group[0], **job.run(journal.points[group[0]]))
+                on_run()
+            else:
+                _together(job, journal, group, executor, on_run)
+        except KeyboardInterrupt:
+            journal.write(stopped=group)
+            raise
+
+
+def _together(
+    job: Job, journal: Journal, group: list[int], executor: Executor, on_run: Callable[[], object]
+) -> None:
     # Executors' own pickling refuses a lambda, or a function from a notebook.
     is_local = isinstance(executor, ThreadPoolExecutor)
     call: tuple[Any, ...] = (job.run,) if is_local else (_run_elsewhere, cloudpickle.dumps(job))
@@ -78,7 +104,7 @@ def make_runs(
                 on_run()
 
     try:
-        for number in journal.unfinished:
+        for number in group:
             running[executor.submit(*call, journal.points[number])] = number
         collect(strictly=True)
     except BaseException:

@@ -5,14 +5,15 @@ from collections.abc import Callable
 
 import pandas as pd
 import torch
+from botorch.optim import optimize_acqf_discrete
 from torch import Tensor
 
-from gpcalib.data.columns import Space, frame_of, name_mask
+from gpcalib.data.columns import frame_of, name_mask
 from gpcalib.data.names import Names, check_count
 from gpcalib.data.tables import TableLike
+from gpcalib.numerics.parallel import LIBRARY_LOCK
 from gpcalib.numerics.progress import progress_bar
 from gpcalib.numerics.random import Stream, sobol, substream
-from gpcalib.planning.climbing import climb
 from gpcalib.planning.knowledge import ModelOrPosterior
 from gpcalib.planning.runs.acquisition import RunAcquisition
 
@@ -22,7 +23,7 @@ ENOUGH = 0.05
 """The emulator's share of θ's variance, below which further runs would not help."""
 
 _MOST_RUNS = 1000
-_NEAR, _SPREAD, _RESTARTS, _ITERATIONS = 192, 64, 3, 12
+_NEAR, _SPREAD = 192, 16
 
 
 @torch.inference_mode(False)
@@ -41,7 +42,7 @@ def next_runs(
 
     They lie within the simulated ranges and any constraint, and away from the runs that were NaN in
     the table given to `fit_emulator`. For curves, the grid's inputs are left out. The table's
-    `attrs["emulator_share"]` is roughly the share of θ's variance that runs could still remove. If
+    `attrs["emulator_share"]` is about the most of θ's variance that runs could still remove. If
     that is under 5%, a warning says that more would not help.
 
     Args:
@@ -60,7 +61,7 @@ def next_runs(
         acquisition.set_X_pending(space.settings(pending, "pending").unique(dim=0))
     if (share := acquisition.share) < ENOUGH:
         warnings.warn(
-            f"more runs would not help: they could remove only about {share:.1%} of the variance "
+            f"more runs would not help: they could remove at most {share:.1%} of the variance "
             "of the parameters. What is left comes from the noise and the discrepancy",
             stacklevel=3,
         )
@@ -80,26 +81,26 @@ def propose(acquisition: RunAcquisition, count: int, on_run: Callable[[], object
     before = acquisition.X_pending
     chosen = space.low.new_empty(0, len(space)) if before is None else before
     for number in range(count):
-        tried = _starts(acquisition, space, substream(acquisition.seed, number)).unsqueeze(-2)
-        with torch.no_grad():
-            value, best = acquisition(space.from_unit(tried)).topk(_RESTARTS)
-        unit = tried[best[0]]
-        if value[0] > 0:
-            found, reached = climb(acquisition, space, tried[best], _ITERATIONS, float(value[0]))
-            unit = found if reached > value[0] else unit
-        chosen = torch.cat([chosen, space.as_given(unit)])
-        acquisition.set_X_pending(chosen)
+        choices = _choices(acquisition, substream(acquisition.seed, number))
+        with LIBRARY_LOCK:
+            best, _ = optimize_acqf_discrete(acquisition, 1, choices)
+        acquisition.set_X_pending(chosen := torch.cat([chosen, best]))
         on_run()
     return frame_of(chosen[-count:], space.names, space.levels)
 
 
-def _starts(acquisition: RunAcquisition, space: Space, seed: int) -> Tensor:
-    """On the unit scale: plausible θ at the measured settings, and some points from anywhere."""
-    stream, (theta, doubts) = Stream(seed, space.low.device), acquisition.stakes
+def _choices(acquisition: RunAcquisition, seed: int) -> Tensor:
+    """Plausible θ at the measured settings, and a few points from anywhere.
+
+    Following the gradient from these does worse. It finds far runs that tell much only if the
+    emulator's length scales are right.
+    """
+    space, whole, (theta, doubts) = acquisition.space, acquisition.whole, acquisition.stakes
+    stream = Stream(seed, space.low.device)
+    burdened = stream.resample(acquisition.burden.log1p().clamp_min(1e-300).log(), _NEAR // 2)
+    theta = torch.cat([theta[burdened], acquisition.knowledge.draw(_NEAR // 2, seed)["theta"]])
     x = doubts[0].x[stream.integers(len(doubts[0].x), _NEAR)]
-    drawn = theta[stream.resample(acquisition.burden.log1p().clamp_min(1e-300).log(), _NEAR)]
-    whole = acquisition.whole
-    x = whole.from_unit(torch.cat([x, torch.zeros_like(drawn)], -1))[:, : x.shape[-1]]
-    near = space.to_unit(torch.cat([x, drawn], -1)[:, name_mask(whole.names, space.names, x)])
-    spread = sobol(_SPREAD, len(space), seed).to(near)
-    return torch.cat([near, spread]).clamp(0, 1) * (space.high > space.low)
+    near = torch.cat([x, acquisition.model.parameter_space.to_unit(theta)], -1)
+    near = near[:, name_mask(whole.names, space.names, x)]
+    unit = torch.cat([near, sobol(_SPREAD, len(space), seed).to(near)]).clamp(0, 1)
+    return space.as_given(unit * (space.high > space.low))

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ class Journal:
         points: every run that was planned, with its inputs and parameters in the user's units.
         values, errors: what each finished run gave, or why it failed, by its number.
         shares: the emulator's share of θ's variance, by the number of runs behind it.
+        deaths: how often each unfinished run was started, and not stopped by Ctrl-C.
     """
 
     def __init__(self, path: str | os.PathLike[str] | None, header: dict[str, Any]) -> None:
@@ -25,6 +27,7 @@ class Journal:
         self.values: dict[int, np.ndarray] = {}
         self.errors: dict[int, str] = {}
         self.shares: dict[int, float] = {}
+        self.deaths = Counter[int]()
         header = json.loads(json.dumps({"gpcalib_runs": 1} | header))
         content = self.path.read_bytes() if self.path and self.path.exists() else b""
         if not content:
@@ -66,7 +69,12 @@ class Journal:
             self.points += record["planned"]
         elif "values" in record:
             self.values[record["run"]] = np.array(record["values"], dtype=float)
+        elif "started" in record:
+            self.deaths.update(record["started"])
+        elif "stopped" in record:
+            self.deaths.subtract(record["stopped"])
         elif "retry" in record:
+            self.deaths.clear()
             self.errors.clear()
         elif "error" in record:
             self.errors[record["run"]] = record["error"]

@@ -38,6 +38,9 @@ class Stakes(NamedTuple):
     theta: Tensor  # draws x r, in the user's units
     doubts: list[Doubt]  # of the burden at each
 
+    def only(self, kept: Tensor) -> "Stakes":
+        return Stakes(self.theta[kept], [d._replace(weight=d.weight[kept]) for d in self.doubts])
+
 
 @torch.no_grad()
 def stakes_of(knowledge: Knowledge, design: Design, seed: int) -> Stakes:

@@ -3,6 +3,7 @@ import json
 import threading
 import time
 import uuid
+from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -107,6 +108,22 @@ def test_a_broken_function_is_named_and_can_be_mended(tmp_path):
     assert all(map(json.loads, (tmp_path / "runs").read_text().splitlines()))
     with pytest.raises(ValueError, match="holds runs with other columns"):
         loop(runs=10, path=tmp_path / "runs", parameters={"rate": (0.1, 1), "start": (1, 3)})
+
+
+def test_a_run_that_takes_its_worker_down_is_found_and_recorded(tmp_path):
+    class Fragile(ThreadPoolExecutor):
+        def submit(self, run, point):
+            def crash():
+                raise BrokenExecutor
+
+            return super().submit(crash if point[2] == 1 else lambda: run(point))
+
+    with Fragile(2) as executor:
+        options = {"runs": 10, "path": tmp_path / "runs", "executor": executor}
+        for _ in range(3):
+            with pytest.raises(BrokenExecutor, match="same call again"):
+                loop(**options)
+        assert list(loop(**options).failures["rate"]) == [1]
 
 
 def test_curves_that_may_stop_early():

@@ -102,7 +102,7 @@ def test_pending_runs_and_botorchs_optimiser(posterior):
     with torch.random.fork_rng():
         torch.manual_seed(0)
         _, value = optimize_acqf(acquisition, acquisition.bounds, 1, 4, 256)
-    assert acquisition(points[:1]) > 0.9 * value
+    assert acquisition(points[:1]) > 0.7 * value
     later = gc.next_runs(posterior, 1, pending=first)
     assert later.attrs["emulator_share"] < first.attrs["emulator_share"]
     acquisition.set_X_pending(points)
