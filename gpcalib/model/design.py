@@ -34,6 +34,7 @@ class Design(NamedTuple):
     setting: Tensor
     repeats: Tensor
     known: Tensor  # the standardised variance of the mean, or 0 where the model's noise applies
+    spare: Tensor  # how many of its measurements serve to show the noise: usually all but one
     shared: Tensor | None = None  # N x N: the correlations between different entries' noise
 
     @classmethod
@@ -43,7 +44,7 @@ class Design(NamedTuple):
         response = torch.tensor(responses, dtype=torch.long, device=x.device).repeat_interleave(n)
         setting = torch.arange(n, device=x.device).repeat(len(responses))
         count = x.new_ones(len(setting)) if count is None else count.to(x)[setting]
-        return cls(x, response, setting, count, torch.zeros_like(count))
+        return cls(x, response, setting, count, torch.zeros_like(count), count - 1)
 
     def followed_by(self, later: "Design") -> "Design":
         x = torch.cat([self.x.expand(*later.x.shape[:-2], -1, -1), later.x], -2)
@@ -61,7 +62,10 @@ class Design(NamedTuple):
 
     def as_estimates(self, covariance: Tensor) -> "Design":
         """Each entry combines many readings, with this covariance if those have a variance of 1."""
-        return self._replace(repeats=1 / covariance.diagonal(), shared=_correlations(covariance))
+        # Their scatter is left out. Its proportional part would trace η free of δ, and `calibrate`
+        # does not take a log's scatter as evidence about θ.
+        repeats, shared = 1 / covariance.diagonal(), _correlations(covariance)
+        return self._replace(repeats=repeats, spare=0 * repeats, shared=shared)
 
     def links(self, local: Tensor, responses: int) -> Tensor | bool:
         """Which pairs of responses share some noise. `local` numbers each entry's response."""
@@ -82,7 +86,7 @@ class Design(NamedTuple):
     @property
     def repeat_dof(self) -> Tensor:
         """The degrees of freedom of each entry's sum of squares about its mean."""
-        return (self.repeats - 1).clamp_min(0) * (self.known == 0)
+        return self.spare * (self.known == 0)
 
 
 def _correlations(covariance: Tensor) -> Tensor:

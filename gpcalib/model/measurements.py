@@ -151,7 +151,9 @@ class Readings:
         keys, self.entry, count = key.unique(dim=0, return_inverse=True, return_counts=True)
         self.total = x.new_zeros(len(keys)).index_add(0, self.entry, self.weight)
         response, setting, known, _ = keys.mT.contiguous()
-        self.design = Design(settings, response, setting, count.double(), known / self.total)
+        self.design = Design(
+            settings, response, setting, count.double(), known / self.total, count.double() - 1
+        )
         if covariance is not None:
             standardised = covariance / self.unit[:, None] / self.unit
             self.design = self.design.with_covariance(self.average(self.average(standardised).mT))

@@ -69,7 +69,7 @@ class MeasurementList(Experiment):
         used, setting = self._setting[rows].unique(return_inverse=True)
         repeats, series = self._repeats[rows], self._series[rows]
         known = self._variance[rows] / repeats
-        design = Design(self._x[used], self._response[rows], setting, repeats, known)
+        design = Design(self._x[used], self._response[rows], setting, repeats, known, repeats - 1)
         if condensed := self._covariances.keys() & series.tolist():
             covariance = (1 / repeats).diag()
             for number in condensed:

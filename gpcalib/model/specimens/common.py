@@ -47,4 +47,4 @@ def _knots(pool: Pool) -> tuple[Tensor, Tensor]:
 def design_at(x: Tensor, response: Tensor) -> Design:
     """The knots, as entries that are known without noise."""
     (settings, setting), ones = distinct_rows(x), x.new_ones(len(x))
-    return Design(settings, response, setting, ones, _NO_NOISE * ones)
+    return Design(settings, response, setting, ones, _NO_NOISE * ones, 0 * ones)

@@ -231,3 +231,17 @@ def test_a_plan_in_two_inputs_is_condensed_with_little_loss():
     )
     assert len(condensed.experiment.settings) <= 50
     close(*(each.screen([0, 1], 8).local([(0,), (0, 1)]) for each in (condensed, whole)), 0.01)
+
+
+def test_a_logs_scatter_is_no_evidence_about_theta():
+    """δ hides θ completely here, however well proportional noise would trace the simulator."""
+    hiding = gc.Discrepancy(sd=30.0, lengthscale=0.5)
+    model = function_model(
+        lambda x, t: (t * x).exp(), {"k": (0, 2)}, ["y"], {"x": (0, 1)}, discrepancy=hiding
+    )
+    forecast = gc.preposterior(model, np.linspace(0, 1, 5000), "y", replicates=64)
+    assert forecast.sd > 0.95 * forecast.prior_sd
+    noise, x = LogNormal(-2.0, 0.7), np.linspace(0, 1, 5000)
+    model = function_model(lambda x, t: t * x, {"k": (0, 2)}, ["y"], {"x": (0, 1)}, noise_sd=noise)
+    forecast = gc.preposterior(model, x, "y")
+    close(forecast.sd, [(np.exp(-4 + 2 * 0.7**2) / (x @ x)) ** 0.5], 0.02)
