@@ -1,6 +1,6 @@
 """`calibrate`: from measurements to the posterior of θ (Modules 2 and 3)."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from gpcalib.calibration.population_posterior import PopulationPosterior
 from gpcalib.calibration.posterior import Estimates, Posterior
 from gpcalib.calibration.program import Program
 from gpcalib.calibration.quadrature import quadrature
+from gpcalib.data.experiments import Labels
 from gpcalib.data.names import check_choice, check_count
 from gpcalib.data.tables import TableLike
 from gpcalib.model import cost
@@ -24,7 +25,6 @@ from gpcalib.numerics.random import Stream, resolve_seed, substream
 
 __all__ = ["calibrate", "calibration_program", "posterior_of"]
 
-Labels: TypeAlias = TableLike | str
 
 _LONGEST_SIDE = 1000
 

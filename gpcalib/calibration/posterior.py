@@ -12,10 +12,13 @@ from torch import Tensor
 
 from gpcalib import plots
 from gpcalib.calibration.export import Predictive, to_arviz
+from gpcalib.calibration.flags import Flag, quick_flags
 from gpcalib.calibration.prediction import Prediction, Predictor, Reality
 from gpcalib.calibration.predictive import draw_readings, held_out_log_density
 from gpcalib.calibration.program import Program
+from gpcalib.data.categories import label_of
 from gpcalib.data.display import Tabular
+from gpcalib.data.experiments import Experiments, Labels, along, experiments_in
 from gpcalib.data.names import Names, check_choice, check_count, listing
 from gpcalib.data.tables import TableLike
 from gpcalib.model.calibration_model import CalibrationModel
@@ -197,6 +200,20 @@ class Posterior(Tabular):
             readings.row, readings.response, readings.values, drawn, held_out_log_density(*given)
         )
 
+    def experiments(self, stated: Labels = None) -> Experiments:
+        """Which measured rows belong together, by these labels or else by their settings."""
+        x, space = self.tables.x.cpu().numpy(), self.model.emulator.input_space
+        if stated is None:
+            x, names = (x, space.names) if len(space) else (np.zeros((len(x), 1)), ("",))
+            return experiments_in(x, names, space.levels, along(x))
+        cells = [label_of(cell) for cell in np.ravel(stated)]
+        if len(cells) != len(x) or None in cells:
+            raise ValueError(
+                f"experiments must hold a label for each of the {len(x)} measured rows"
+            )
+        of_row, labels = pd.factorize(np.array(cells, dtype=object))
+        return Experiments(of_row, list(labels))
+
     def program(self, model: CalibrationModel) -> Program:
         """Of the same measurements under a similar model, for the default method."""
         return Program(model, self.tables, "bayes", self.condensed)
@@ -222,6 +239,15 @@ class Posterior(Tabular):
             for name, log in zip(model.parameters, logged, strict=True)
         ]
         return drawn.numpy(), prior.numpy(), [names[i] for i in shown]
+
+    @cached_property
+    def flags(self) -> list[Flag]:
+        """Those of `check`'s flags that take no time to find."""
+        return quick_flags(self.model, self.samples, self.tables)
+
+    def _footnote(self) -> str:
+        more = f" (and {len(self.flags) - 1} more)" * (len(self.flags) > 1)
+        return f"Take care: {self.flags[0].words}{more}. See gc.check." if self.flags else ""
 
     def _shown(self) -> pd.DataFrame:
         return self.summary(terms=True)

@@ -1,66 +1,133 @@
-"""`check`: was each parameter identified?"""
+"""`check`: what limits a calibration, what is wrong with it, and what to do next."""
 
-import dataclasses
-import math
 import textwrap
-from functools import partial
+from collections.abc import Iterator
+from functools import cached_property, partial
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from gpcalib.calibration.calibrate import posterior_of
+from gpcalib.calibration.flags import Flag, directions
 from gpcalib.calibration.posterior import Posterior
 from gpcalib.data.display import Tabular
+from gpcalib.data.experiments import Experiments, Labels, conditions
 from gpcalib.data.names import listing
+from gpcalib.diagnostics.agreement import Agreement
 from gpcalib.diagnostics.conflict import conflict
+from gpcalib.diagnostics.shifts import shifts
 from gpcalib.diagnostics.similarity import posterior_similarity
-from gpcalib.model.calibration_model import CalibrationModel
-from gpcalib.model.discrepancy.beliefs import Discrepancy
-from gpcalib.numerics.progress import progress_bar
+from gpcalib.diagnostics.sources import SOURCES, sources_of
 from gpcalib.numerics.random import resolve_seed
 
-__all__ = ["Check", "check"]
+__all__ = ["UNSEEN", "Check", "check"]
 
-_LEAST_CONTRACTION = 0.5
-_EDGE, _MOST_AT_EDGE = 0.05, 0.25
-_MOST_SHIFT = 0.75  # posterior sds
-_CONFLICT_P = 0.05
-_LEAST_ANGLE = 20.0  # degrees
+UNSEEN = "No check can see a discrepancy that equals a shift in the parameters."
+
+_CONFLICT_P = 0.02
 _TRADE_OFF = 0.9  # multiple correlation
+_EDGE = 0.05
+_ADVICE = {
+    "noise": "measure more, as gc.select_measurements(posterior, candidates, size=...) advises",
+    "emulator": "run the simulator at gc.next_runs(posterior, count)",
+    "discrepancy": "state what you know of the flaws, as gc.Discrepancy's scale, rivals or sd",
+}
+_FOR_SPECIMENS = "measure more specimens, as gc.preposterior(..., specimens=count) forecasts"
 
 
-@dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Check(Tabular):
-    """Figures for each uncertain parameter, and what they mean in words.
+    """The result of `check`. Its tensors have a row for each uncertain parameter.
 
     Attributes:
+        flags: what was found to be wrong, each with a `kind`, `words` and a `remedy`.
+        shares: of each variance, the parts from the noise, the emulator and the discrepancy.
+        halved: what each sd would be multiplied by, if one of those three were halved.
         contraction: 1 − posterior variance / prior variance.
-        at_bound: the posterior mass beyond the prior's 5% or 95% point, whichever is larger.
-        shift: the furthest that the mean moves under other discrepancy priors, in posterior sds.
         directions: columns are combinations of the parameters, in prior sds, worst known first.
         direction_sd: the posterior sd along each direction, as a share of the prior's.
-        conflict_p: a p-value for the measurements under the model.
-        angle: the median `posterior_similarity` in degrees; NaN unless the discrepancy's size is
-            uncertain and there are inputs.
-        concerns: sentences for each parameter; there are none if it was identified.
         trade_offs: for each parameter, the others with which it can be exchanged.
+        held_out: how well each experiment is predicted from the others. It is `None` for specimens
+            with their own θ, and rests on an even share of the readings if there are over 400.
+        conflict_p: a p-value for the measurements under the noise model.
     """
 
-    parameters: tuple[str, ...]
-    contraction: Tensor
-    at_bound: Tensor
-    shift: Tensor
-    directions: Tensor
-    direction_sd: Tensor
-    conflict_p: float
-    angle: float
-    concerns: dict[str, list[str]]
-    trade_offs: dict[str, list[str]]
+    def __init__(
+        self, posterior: Posterior, experiments: Labels, seed: int, progress: bool | None
+    ) -> None:
+        self._given, model = (posterior, seed, progress), posterior.model
+        self.parameters = tuple(model.parameters[i] for i in model.free)
+        self.contraction = posterior.contraction[model.free]
+        self.directions, self.direction_sd = directions(model, posterior.samples)
+        self.trade_offs = _trade_offs(model.scaled(posterior.covariance), self.parameters)
+        self.shares, self.halved = sources_of(posterior)
+        self.conflict_p, reason = conflict(posterior)
+        self.held_out, found = None, []
+        if not model.varying:
+            agreement = Agreement(posterior, _at_least_two(posterior, experiments))
+            self.held_out, found = (
+                agreement.held_out(),
+                [*agreement.scatter(), *agreement.conflict()],
+            )
+        # Either of those would explain residuals that are too large.
+        self.flags = [*posterior.flags, *(found or self._noise(reason))]
+
+    def _noise(self, reason: str) -> Iterator[Flag]:
+        if self.conflict_p < _CONFLICT_P:
+            remedy = "Look at posterior.plot_residuals(), and allow more noise or discrepancy."
+            yield Flag(
+                "noise", f"the data conflict with the model, as {reason}", remedy, self.parameters
+            )
+
+    @property
+    def limited_by(self) -> dict[str, str]:
+        """For each parameter, the source that it would pay most to lessen."""
+        return {n: SOURCES[i] for n, i in zip(self.parameters, self.halved.argmin(-1), strict=True)}
+
+    @property
+    def concerns(self) -> dict[str, list[str]]:
+        """The words of the flags that bear on each parameter."""
+        return {n: [f.words for f in self.flags if n in f.parameters] for n in self.parameters}
 
     @property
     def identified(self) -> dict[str, bool]:
         return {name: not concerns for name, concerns in self.concerns.items()}
+
+    @cached_property
+    def shift(self) -> Tensor:
+        """How far each mean moves, in sds, if δ is believed three times larger, smaller, smoother
+        or rougher. It takes four short calibrations.
+        """
+        return shifts(*self._given)
+
+    @cached_property
+    def angle(self) -> float:
+        """The median `posterior_similarity`, in degrees; NaN without δ or inputs."""
+        posterior, seed, _ = self._given
+        if not posterior.model.delta or not len(posterior.model.emulator.input_space):
+            return np.nan
+        return float(posterior_similarity(posterior, draws=50, seed=seed).median())
+
+    @property
+    def at_bound(self) -> Tensor:
+        """The posterior mass beyond the prior's 5% or 95% point, whichever is larger."""
+        samples, model = self._given[0].samples, self._given[0].model
+        low, high = model.prior_samples.quantile(samples.new_tensor([_EDGE, 1 - _EDGE]), dim=0)
+        return torch.stack([samples < low, samples > high]).double().mean(1).amax(0)[model.free]
+
+    def advice(self, name: str) -> str:
+        """What would narrow one parameter's interval the most, and the call that does it."""
+        source = self.limited_by[name]
+        gain = 1 - float(self.halved[self.parameters.index(name)].min())
+        action = (
+            _FOR_SPECIMENS
+            if source == "noise" and self._given[0].model.varying
+            else _ADVICE[source]
+        )
+        return (
+            f"The {source} limits it most: halving that would narrow it by about {gain:.0%}. "
+            f"So {action}."
+        )
 
     def verdict(self, name: str) -> str:
         """One parameter's result in plain words."""
@@ -68,72 +135,71 @@ class Check(Tabular):
         words = f"In doubt: {'; '.join(concerns)}." if concerns else "Identified."
         return words + (f" It trades off against {listing(partners)}." if partners else "")
 
+    def sentences(self) -> list[str]:
+        """Each flag with its remedy, and then the advice for each parameter that one leaves."""
+        found = [f"{flag.words[0].upper()}{flag.words[1:]}. {flag.remedy}" for flag in self.flags]
+        vague = {
+            name for flag in self.flags if flag.kind == "unidentified" for name in flag.parameters
+        }
+        advice = [
+            f"{name}: {self.advice(name)}"
+            for name in self.parameters
+            if name not in vague or self.halved[self.parameters.index(name)].min() < 0.9
+        ]
+        return [*(found or ["Nothing was found to be wrong."]), *advice, UNSEEN]
+
     def to_frame(self) -> pd.DataFrame:
         """One row for each uncertain parameter."""
-        columns = {
-            name: getattr(self, name).tolist() for name in ("contraction", "at_bound", "shift")
-        }
-        columns["identified"] = list(self.identified.values())
-        columns["verdict"] = [self.verdict(name) for name in self.parameters]
-        return pd.DataFrame(columns, pd.Index(self.parameters, name="parameter"))
+        table = pd.DataFrame(
+            self.shares.tolist(), pd.Index(self.parameters, name="parameter"), SOURCES
+        )
+        return table.assign(
+            contraction=self.contraction.tolist(),
+            identified=list(self.identified.values()),
+            verdict=[self.verdict(name) for name in self.parameters],
+        )
 
-    def __repr__(self) -> str:
-        figures = self.to_frame().drop(columns="verdict").round(2).to_string()
-        verdicts = (f"{name}: {self.verdict(name)}" for name in self.parameters)
-        wrap = partial(textwrap.fill, width=88, subsequent_indent="    ")
-        return "\n".join([figures, *map(wrap, verdicts), self._caption()])
+    def _shown(self) -> pd.DataFrame:
+        return self.to_frame().drop(columns="verdict").round(2)
 
     def _caption(self) -> str:
-        return "No check can see a discrepancy that equals a shift in the parameters."
+        return "Shares of each parameter's variance, by source"
+
+    def _footnote(self) -> str:
+        return "\n".join(
+            map(partial(textwrap.fill, width=96, subsequent_indent="    "), self.sentences())
+        )
 
 
-def check(posterior: Posterior, *, seed: int | None = 0, progress: bool | None = None) -> Check:
-    """Say for each parameter whether the measurements identified it.
+def check(
+    posterior: Posterior,
+    *,
+    experiments: Labels = None,
+    seed: int | None = 0,
+    progress: bool | None = None,
+) -> Check:
+    """Say what limits each parameter and what to do next, and flag what can be seen to be wrong.
 
-    A parameter is in doubt if its variance fell by less than half; a quarter of its mass is in a 5%
-    tail of the prior; its mean moves by over 0.75 sd when the discrepancy is believed three times
-    larger, smaller, smoother or rougher; the data conflict with the model (p < 0.05); or a
-    discrepancy of uncertain size lies within 20° of the simulator's curves. It takes about four
-    short calibrations.
+    It flags a poor emulator, a posterior at the edge of the runs or the prior, unidentified
+    directions, a response that conflicts with the others, scatter between experiments, and
+    residuals that conflict with the noise. docs/mathematics.md gives each rule.
+
+    Args:
+        experiments: a label for each measured row. By default an experiment is one sweep of the
+            input with the most values; if there is only one sweep, each row is held out in turn.
+        seed, progress: for the figures that are found only when read, `shift` and `angle`.
     """
     if not isinstance(posterior, Posterior):
         raise TypeError(f"posterior must come from calibrate, not be a {type(posterior).__name__}")
-    model, free = posterior.model, posterior.model.free
-    names = tuple(model.parameters[i] for i in free)
-    low, high = model.prior_samples.quantile(posterior.mean.new_tensor([_EDGE, 1 - _EDGE]), dim=0)
-    tails = torch.stack([posterior.samples < low, posterior.samples > high]).double().mean(1)
-    at_bound, side = tails[:, free].max(0)
-    shift, causes = _shifts(posterior, resolve_seed(seed), progress)
-    conflict_p, reason = conflict(posterior)
-    angle = math.nan
-    uncertain = any(site.role == "size" and site.prior.size for site in model.sites.values())
-    if uncertain and len(model.emulator.input_space):
-        angle = float(posterior_similarity(posterior, draws=50, seed=seed).median())
-    covariance = model.scaled(posterior.covariance)
-    variances, directions = torch.linalg.eigh(covariance)
-    contraction = posterior.contraction[free]
+    posterior.model.check_unchanged()
+    return Check(posterior, experiments, resolve_seed(seed), progress)
 
-    concerns = {}
-    for i, name in enumerate(names):
-        end = "upper" if side[i] else "lower"
-        findings = {
-            f"the data remove only {max(contraction[i], 0):.0%} of its prior variance": (
-                contraction[i] < _LEAST_CONTRACTION
-            ),
-            f"{at_bound[i]:.0%} of its mass is at the {end} end of its prior": (
-                at_bound[i] > _MOST_AT_EDGE
-            ),
-            f"it moves by {shift[i]:.1f} sd if {causes[i]}": shift[i] > _MOST_SHIFT,
-            f"the data conflict with the model, as {reason}": conflict_p < _CONFLICT_P,
-            f"the fitted discrepancy is only {angle:.0f}° from the simulator's own curves, so more "
-            "of it may be hiding in the parameters": angle < _LEAST_ANGLE,
-        }
-        concerns[name] = [words for words, found in findings.items() if found]
-    axes = directions.flip(-1), variances.flip(-1).clamp_min(0).sqrt()
-    trade_offs = _trade_offs(covariance, names)
-    return Check(
-        names, contraction, at_bound, shift, *axes, conflict_p, angle, concerns, trade_offs
-    )
+
+def _at_least_two(posterior: Posterior, stated: Labels) -> Experiments:
+    found, space = posterior.experiments(stated), posterior.model.emulator.input_space
+    if len(found.labels) > 1 or stated is not None or not len(space):
+        return found
+    return conditions(posterior.tables.x.cpu().numpy(), space.names, space.levels)
 
 
 def _trade_offs(covariance: Tensor, names: tuple[str, ...]) -> dict[str, list[str]]:
@@ -148,40 +214,4 @@ def _trade_offs(covariance: Tensor, names: tuple[str, ...]) -> dict[str, list[st
     return {
         name: [names[j] for j in row.nonzero().flatten()]
         for name, row in zip(names, strong, strict=True)
-    }
-
-
-def _shifts(posterior: Posterior, seed: int, progress: bool | None) -> tuple[Tensor, list[str]]:
-    rivals = _rival_models(posterior.model)
-
-    def calibrated(model: CalibrationModel) -> Posterior:
-        bar.update()
-        return posterior_of(
-            posterior.program(model),
-            "chains",
-            400,
-            seed,
-            False,
-        )
-
-    with progress_bar("Checking", None, progress) as bar:
-        # Compare like with like, or a change of method would be blamed on the prior.
-        base = posterior if posterior.method == "bayes" else calibrated(posterior.model)
-        moves = (
-            torch.stack([calibrated(model).mean - base.mean for model in rivals.values()]).abs()
-            / base.sd
-        )
-    shift, which = moves[:, posterior.model.free].max(0)
-    return shift, [list(rivals)[i] for i in which]
-
-
-def _rival_models(model: CalibrationModel) -> dict[str, CalibrationModel]:
-    if model.delta is None:
-        return {"a discrepancy is allowed": model.replace(discrepancy=Discrepancy())}
-    changes = {"larger": ("size", 3.0), "smaller": ("size", 1 / 3)}
-    if len(model.emulator.input_space):
-        changes |= {"smoother": ("lengthscale", 3.0), "rougher": ("lengthscale", 1 / 3)}
-    return {
-        f"the discrepancy is believed three times {word}": model.believing(*change)
-        for word, change in changes.items()
     }

@@ -102,10 +102,16 @@ def converge(
     """
     limit = max(_R_HAT, 1 + _CHANCE_R_HAT / ess)
     limits = torch.where(main, limit, max(limit, _NUISANCE_R_HAT))
-    exploration = None
+    exploration, has_stumbled = None, False
     while True:
         exploration = explore(target, seed, on_step, exploration)
-        runner = start(exploration)
+        try:
+            runner = start(exploration)
+        except ConvergenceError:  # chains fell into a narrow place, which more particles may enter
+            if has_stumbled:
+                raise
+            has_stumbled = True
+            continue
         kept: list[Tensor] = []
         length, is_new = runner.first_length(ess), True
         for round_ in range(_MAX_ROUNDS):

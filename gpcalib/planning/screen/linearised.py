@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
+from gpcalib.calibration.posterior import Posterior
 from gpcalib.kernels.kronecker import Cells
+from gpcalib.model.calibration_model import CalibrationModel
 from gpcalib.model.design import Design, Layout
 from gpcalib.model.likelihood import Likelihood
 from gpcalib.model.priors import Values
@@ -14,7 +16,7 @@ from gpcalib.numerics.linalg import cholesky, eye_like, psd_root, whiten
 from gpcalib.planning.criteria import Criterion
 from gpcalib.planning.knowledge import Knowledge
 
-__all__ = ["Linearised", "require_slopes", "updated_covariance"]
+__all__ = ["Linearised", "UncertainMean", "require_slopes", "updated_covariance"]
 
 _SLOPE_ERROR = 0.15  # relative
 _STEP = 1e-4  # of the prior's sd
@@ -77,7 +79,7 @@ class Linearised:
         self.root = psd_root(knowledge.covariance)
         for term in model.terms:
             if term.provides("mean"):
-                self.likelihood.terms.append(_UncertainMean(term, knowledge))
+                self.likelihood.terms.append(UncertainMean(term, model, knowledge.posterior))
                 self.likelihood.independent = False
 
     def _slope(self, parameter: int) -> Tensor:
@@ -139,14 +141,13 @@ class Linearised:
         return average, (self.weight[..., 0] * variance).sum(-3).mean(-1)
 
 
-class _UncertainMean(Term):
+class UncertainMean(Term):
     """What the unknowns in a term's mean add to the covariance, to first order.
 
     The nodes alone would treat an unknown gain or offset as though it were known.
     """
 
-    def __init__(self, term: Term, knowledge: Knowledge) -> None:
-        model, posterior = knowledge.model, knowledge.posterior
+    def __init__(self, term: Term, model: CalibrationModel, posterior: Posterior | None) -> None:
         draws = {name: model.priors[name].reference_draws for name in term.priors()}
         # The screen conditions on past measurements itself. Only the posterior knows other data.
         if posterior is not None and model.has_other_data:

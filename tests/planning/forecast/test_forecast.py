@@ -241,7 +241,7 @@ def test_a_logs_scatter_is_no_evidence_about_theta():
     )
     forecast = gc.preposterior(model, np.linspace(0, 1, 5000), "y", replicates=64)
     assert forecast.sd > 0.95 * forecast.prior_sd
-    noise, x = LogNormal(-2.0, 0.7), np.linspace(0, 1, 5000)
+    noise, x = dist.LogNormal(-2.0, 0.7), np.linspace(0, 1, 5000)
     model = function_model(lambda x, t: t * x, {"k": (0, 2)}, ["y"], {"x": (0, 1)}, noise_sd=noise)
     forecast = gc.preposterior(model, x, "y")
     close(forecast.sd, [(np.exp(-4 + 2 * 0.7**2) / (x @ x)) ** 0.5], 0.02)

@@ -1,0 +1,59 @@
+"""Where each parameter's uncertainty comes from, and which source it would pay most to lessen."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gpcalib.calibration.population_posterior import PopulationPosterior
+from gpcalib.calibration.posterior import Posterior
+from gpcalib.diagnostics.linear import Linear, linearise, singly
+from gpcalib.numerics.gaussian import Gaussian
+from gpcalib.numerics.linalg import psd_root
+from gpcalib.planning.screen.linearised import updated_covariance
+
+__all__ = ["SOURCES", "Sources", "sources_of"]
+
+SOURCES = "noise", "emulator", "discrepancy"
+_MOST_READINGS = 800  # of a population
+
+
+class Sources(NamedTuple):
+    """Each `r x 3`, for the uncertain parameters and the `SOURCES`."""
+
+    shares: Tensor  # of the variance, leaving aside what the prior still supplies
+    halved: Tensor  # the sd if that source's were halved, over the present one
+
+
+@torch.no_grad()
+def sources_of(posterior: Posterior) -> Sources:
+    """θ's estimate is linear in the errors, so its variance is a sum over their sources."""
+    model = posterior.model
+    if isinstance(posterior, PopulationPosterior):
+        linear = _with_scatter(posterior)
+    else:
+        linear = linearise(posterior, model, posterior.data.design, posterior.data.means)[0]
+    root, parts = psd_root(model.scaled(model.prior_covariance)), linear[2:]
+
+    def solved(errors: Tensor) -> tuple[Tensor, Tensor]:
+        """θ's covariance, and the weights of the entries in its estimate."""
+        gaussian = Gaussian(linear.residual, errors)
+        covariance = updated_covariance(root, white := gaussian.whiten(linear.slopes))
+        return covariance.diagonal(dim1=-2, dim2=-1), gaussian.unwhiten(white) @ covariance
+
+    variance, weights = solved(linear.errors)
+    own = torch.stack([(weights * (part @ weights)).sum(-2) for part in parts], -1).clamp_min(0)
+    own = (own / variance.sqrt().unsqueeze(-1)).mean(0)  # an interval follows sds, not variances
+    halved = [solved(linear.errors - 0.75 * part)[0].sqrt().mean(0) for part in parts]
+    shares = own / own.sum(-1, keepdim=True).clamp_min(1e-300)
+    return Sources(shares, torch.stack(halved, -1) / variance.sqrt().mean(0)[:, None])
+
+
+def _with_scatter(posterior: PopulationPosterior) -> Linear:
+    """The scatter between specimens counts as noise, since more of them average it out too."""
+    model, (row, design, values) = posterior.model, singly(posterior, _MOST_READINGS)
+    linear, draws = linearise(posterior, model.replace(varying=[]), design, values)
+    among, specimen = posterior.scatter.among_free, posterior.membership.of_row.to(row)[row]
+    slopes = (linear.slopes / model.free_sd)[..., among]
+    scatter = slopes @ posterior.scatter.between(draws) @ slopes.mT
+    return linear._replace(noise=linear.noise + scatter * (specimen[:, None] == specimen))
