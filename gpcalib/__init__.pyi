@@ -1,5 +1,8 @@
 from . import kernels, problems
+from .calibration.best_fit import BestFit
 from .calibration.calibrate import calibrate, calibration_program
+from .calibration.flags import Flag
+from .calibration.misfit import Misfit
 from .calibration.population_posterior import PopulationPosterior
 from .calibration.posterior import Posterior
 from .calibration.prediction import Prediction, Reality
@@ -38,11 +41,13 @@ from .planning.runs.campaign import Campaign, run_and_calibrate
 from .planning.runs.first import design_runs
 from .planning.runs.further import next_runs
 from .planning.screen.fisher import fisher_information
+from .reports.page import report
 from .samplers.adaptive import SamplerRecord
 from .storage.files import load, save
 
 __version__: str
 __all__ = [
+    "BestFit",
     "CalibrationModel",
     "Campaign",
     "Chains",
@@ -56,11 +61,13 @@ __all__ = [
     "Emulator",
     "Entries",
     "FittedEmulator",
+    "Flag",
     "Forecast",
     "Front",
     "Gain",
     "ManyChains",
     "MeasurementAcquisition",
+    "Misfit",
     "Offset",
     "Plan",
     "PopulationPosterior",
@@ -95,6 +102,7 @@ __all__ = [
     "preposterior",
     "problems",
     "ranking_robustness",
+    "report",
     "run_and_calibrate",
     "sample",
     "save",

@@ -14,7 +14,8 @@ RESULTS = (
     gc.Emulator, gc.FittedEmulator, gc.WrappedEmulator, gc.CrossValidation, gc.Entries,
     gc.Posterior, gc.Prediction, gc.Reality, gc.Program, gc.Chains, gc.Forecast, gc.Ranking,
     gc.Front, gc.Plan, gc.Robustness, gc.Check, gc.Sensitivity, gc.problems.SuiteProblem,
-    gc.Selection, gc.Campaign, gc.SamplerRecord, gc.problems.Law, gc.problems.Trial,
+    gc.BestFit, gc.Flag, gc.Misfit, gc.Selection, gc.Campaign,
+    gc.SamplerRecord, gc.problems.Law, gc.problems.Trial,
 )  # fmt: skip
 SECTIONS = {
     "emulation": "Emulators",
@@ -22,6 +23,7 @@ SECTIONS = {
     "calibration": "Calibration",
     "planning": "Planning",
     "diagnostics": "Diagnostics",
+    "reports": "Reports",
     "storage": "Saving and loading",
     "kernels": "`gpcalib.kernels`",
     "problems": "`gpcalib.problems`",
@@ -34,7 +36,7 @@ INTERNAL = """
     draw evaluate exact feasible forward involved labels likelihood links locate_parameters
     log_errors log_prob mean_cost mean_work moments predictor private_copy resembles scalars scaled
     screen sds setup slopes split spread_points standardised_covariance standardised_mean steps
-    doubts points surrogate survey unknowns white work
+    doubts in_users_terms sentences experiments points surrogate survey unknowns white work
 """.split()  # noqa: SIM905
 
 

@@ -12,7 +12,7 @@ from gpcalib.model.calibration_model import CalibrationModel
 from gpcalib.model.measurements import Tables
 from gpcalib.numerics.linalg import covariance_of
 
-__all__ = ["Flag", "directions", "quick_flags"]
+__all__ = ["Flag", "directions", "quick_flags", "unidentified"]
 
 _POOR = 0.15  # of a response's spread: the emulator's sd where θ is likely
 _EDGE, _MOST_AT_EDGE = 0.05, 0.3  # of the range, and of the posterior
@@ -41,7 +41,7 @@ def quick_flags(model: CalibrationModel, samples: Tensor, tables: Tables) -> lis
     return [
         *_poor_emulator(model, samples, tables),
         *_edges(model, samples),
-        *_unidentified(model, samples),
+        *unidentified(model, *directions(model, samples)),
     ]
 
 
@@ -104,9 +104,11 @@ def directions(model: CalibrationModel, samples: Tensor) -> tuple[Tensor, Tensor
     ).std(0)
 
 
-def _unidentified(model: CalibrationModel, samples: Tensor) -> Iterator[Flag]:
-    axes, sds = directions(model, samples)
-    if not (is_vague := sds > _UNIDENTIFIED).any():
+def unidentified(
+    model: CalibrationModel, axes: Tensor, sds: Tensor, most: float = _UNIDENTIFIED
+) -> Iterator[Flag]:
+    """From some `directions` with their sds."""
+    if not (is_vague := sds > most).any():
         return
     part = axes[:, is_vague].norm(dim=-1)
     names = [
@@ -119,8 +121,7 @@ def _unidentified(model: CalibrationModel, samples: Tensor) -> Iterator[Flag]:
     )
     yield Flag(
         "unidentified",
-        f"the measurements say little about {what}, whose sd is still "
-        f"{min(float(sds.max()), 1):.0%} of the prior's",
-        "Narrow the prior, or find a response that tells more by gc.select_responses(posterior, x).",
+        f"the measurements say little about {what}",
+        "Narrow the prior, or seek a better response by gc.select_responses(posterior, x, size=1).",
         tuple(names),
     )

@@ -11,15 +11,17 @@ import torch
 from torch import Tensor
 
 from gpcalib import plots
+from gpcalib.calibration.best_fit import BestFit, best_fit
 from gpcalib.calibration.export import Predictive, to_arviz
 from gpcalib.calibration.flags import Flag, quick_flags
+from gpcalib.calibration.misfit import Misfit, misfit_of
 from gpcalib.calibration.prediction import Prediction, Predictor, Reality
 from gpcalib.calibration.predictive import draw_readings, held_out_log_density
 from gpcalib.calibration.program import Program
 from gpcalib.data.categories import label_of
 from gpcalib.data.display import Tabular
 from gpcalib.data.experiments import Experiments, Labels, along, experiments_in
-from gpcalib.data.names import Names, check_choice, check_count, listing
+from gpcalib.data.names import Names, check_choice, check_count, listing, locate
 from gpcalib.data.tables import TableLike
 from gpcalib.model.calibration_model import CalibrationModel
 from gpcalib.model.conditional import QUANTITIES
@@ -27,12 +29,14 @@ from gpcalib.model.likelihood import Likelihood
 from gpcalib.model.logs.condensing import Condensed, LearnedNoise
 from gpcalib.model.measurements import Measurements, Readings, Tables
 from gpcalib.model.priors import Values
-from gpcalib.numerics.random import seeded
+from gpcalib.model.summaries import response_correlations
+from gpcalib.numerics.random import resolve_seed, seeded
 from gpcalib.plots.types import Panels
 from gpcalib.samplers.adaptive import SamplerRecord
 
 __all__ = ["Estimates", "Posterior"]
 
+_QUICK_DRAWS, _MOST_CORRELATED = 64, 30
 _DECADES = 1.5
 
 
@@ -169,8 +173,41 @@ class Posterior(Tabular):
         mean, sd, lower, upper = predictor.marginals(settings, quantity, level)
         names = (space.names, self.model.responses)
         measured = (shown.x.clone(), shown.y.clone())
+        has_both = quantity == "reality" and self.model.delta and not self.model.varying
+        alone = predictor.simulated(settings, self.mean) if has_both else None
+        band = mean, sd, lower, upper
         return Prediction(
-            quantity, level, *names, settings, mean, sd, lower, upper, measured, space.levels
+            quantity, level, *names, settings, *band, measured, space.levels, space.bounds, alone
+        )
+
+    def best_fit(
+        self,
+        x: TableLike = None,
+        *,
+        responses: Names | None = None,
+        draws: int = 200,
+        seed: int | None = 0,
+    ) -> BestFit:
+        """The θ that brings the simulator alone nearest to reality, with its uncertainty.
+
+        Put this θ into the simulator if you will use that without a discrepancy. The fit is by
+        least squares, with each response in units of its spread.
+
+        Args:
+            x, responses: where the simulator should be good; by default, where you measured. Of
+                over 256 values, an even share is used.
+        """
+        return best_fit(self.predictor(draws), self.tables, x, responses, resolve_seed(seed))
+
+    def misfit(self, *, experiments: Labels = None) -> Misfit:
+        """The residuals from reality and from the simulator alone, at up to 1000 of the rows.
+
+        Args:
+            experiments: a label for each measured row, which colours the plot.
+        """
+        thetas = self.mean, self.best_fit(draws=_QUICK_DRAWS).theta
+        return misfit_of(
+            self.predictor(_QUICK_DRAWS), self.tables, self.experiments(experiments), thetas
         )
 
     def reality(self, *, draws: int = 128) -> Reality:
@@ -206,7 +243,7 @@ class Posterior(Tabular):
         if stated is None:
             x, names = (x, space.names) if len(space) else (np.zeros((len(x), 1)), ("",))
             return experiments_in(x, names, space.levels, along(x))
-        cells = [label_of(cell) for cell in np.ravel(stated)]
+        cells = [label_of(cell) for cell in np.ravel(np.asarray(stated))]
         if len(cells) != len(x) or None in cells:
             raise ValueError(
                 f"experiments must hold a label for each of the {len(x)} measured rows"
@@ -227,6 +264,20 @@ class Posterior(Tabular):
     ) -> np.ndarray:
         """Every pair of parameters against the prior, with the marginals on the diagonal."""
         return plots.pairs(*self._for_plot(parameters), axes)
+
+    def plot_correlations(
+        self, axes: "Panels | None" = None, *, responses: Names | None = None
+    ) -> np.ndarray:
+        """How up to 30 responses move together: in the simulator as θ varies, and in δ."""
+        names = self.model.responses
+        shown = sorted(
+            locate(names if responses is None else responses, names, "responses", "response")
+        )
+        if not 1 < len(shown) <= _MOST_CORRELATED:
+            raise ValueError(f"responses must name from 2 to {_MOST_CORRELATED}")
+        found = response_correlations(self.model, self.thinned(_QUICK_DRAWS), shown)
+        matrices = {name: matrix.cpu().numpy() for name, matrix in found.items()}
+        return plots.correlations(matrices, [names[j] for j in shown], axes)
 
     def _for_plot(self, parameters: Names | None) -> tuple[Any, Any, list[str]]:
         """A parameter whose prior spans decades is shown by its logarithm."""

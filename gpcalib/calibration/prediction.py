@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -15,6 +15,7 @@ from gpcalib.calibration.full import SampledEmulator
 from gpcalib.data.categories import Levels
 from gpcalib.data.columns import frame_of
 from gpcalib.data.display import Tabular
+from gpcalib.data.experiments import along, conditions
 from gpcalib.data.names import locate
 from gpcalib.emulation.gaussian_model import GaussianModel
 from gpcalib.model import cost
@@ -27,7 +28,7 @@ from gpcalib.numerics.gaussian import Gaussian
 from gpcalib.numerics.mixtures import summarise_mixture
 from gpcalib.plots.types import Panels
 
-__all__ = ["Prediction", "Predictor", "Reality"]
+__all__ = ["Prediction", "Predictor", "Reality", "horizontal"]
 
 _POINTS_AT_ONCE, _TARGETS_AT_ONCE = 32, 1024  # the emulator's covariance is quadratic in them
 
@@ -37,7 +38,7 @@ class Prediction(Tabular):
     """In the user's units. `mean`, `sd` and the central interval `lower`, `upper` are `n x m`.
 
     For reality and the simulator on a log scale, `mean` is the geometric mean, and `sd` is that
-    times the sd of the logarithm.
+    times the sd of the logarithm. Beside reality, `simulator` is η alone at θ's posterior mean.
     """
 
     quantity: str
@@ -50,7 +51,9 @@ class Prediction(Tabular):
     lower: Tensor
     upper: Tensor
     measured: tuple[Tensor, Tensor]
-    levels: Levels = field(default_factory=dict)
+    levels: Levels
+    bounds: Tensor
+    simulator: Tensor | None
 
     @property
     def variance(self) -> Tensor:
@@ -69,22 +72,42 @@ class Prediction(Tabular):
         """Bands against the measurements, one axes for each response.
 
         The horizontal axis is the input `along`, by default the one with the most distinct values.
+        Each set of the other inputs gets a colour, and shows the measurements that were made there.
         """
-        x, (measured_x, measured_y) = self.x.cpu().numpy(), (t.cpu().numpy() for t in self.measured)
-        if not self.inputs:
-            x, measured_x = np.zeros((len(x), 1)), np.zeros((len(measured_y), 1))
-        column = int(np.argmax([len(np.unique(values)) for values in x.T]))
-        column = column if along is None else locate(along, self.inputs, "along", "input")[0]
-        band = [t.cpu().numpy() for t in (self.mean, self.lower, self.upper)]
-        shown = measured_y * (np.nan if self.quantity == "discrepancy" else 1)
-        for k in map(self.inputs.index, self.levels):  # other levels' values would look like misfit
-            shown[~np.isin(measured_x[:, k], x[:, k])] = np.nan
-        labels = self.inputs[column] if self.inputs else "", f"{self.quantity}, {self.level:.0%}"
-        axes = plots.bands(x, band, (measured_x, shown), column, self.responses, labels, axes)
-        return plots.label_levels(axes, self.levels.get(labels[0], ()))
+        places, others, axis = horizontal(self.x, self.inputs, self.levels, self.bounds, along)
+        x, y = (t.cpu().numpy() for t in self.measured)
+        rest = [name for name in self.inputs if name != axis.name]
+        seen = x[:, [*map(self.inputs.index, rest)]]
+        curve, labels = conditions(np.r_[others, seen], rest, self.levels)
+        own, of_measured = np.split(curve, [len(others)])
+        # Values that were measured under other conditions would look like misfit.
+        shown = np.unique(own)
+        position = np.where(np.isin(of_measured, shown), np.searchsorted(shown, of_measured), -1)
+        y = y * (np.nan if self.quantity == "discrepancy" else 1)
+        parts = [t for t in (self.mean, self.lower, self.upper, self.simulator) if t is not None]
+        predicted = plots.Series(
+            places, np.searchsorted(shown, own), torch.stack(parts).cpu().numpy()
+        )
+        at = x[:, self.inputs.index(axis.name)] if self.inputs else np.zeros(len(x))
+        measured, labels = plots.Series(at, position, y[None]), [labels[i] for i in shown]
+        words = f"{self.quantity}, {self.level:.0%}"
+        return plots.bands(predicted, measured, labels, axis, self.responses, words, axes)
 
     def _caption(self) -> str:
         return f"Predicted {self.quantity}, with {self.level:.0%} intervals"
+
+
+def horizontal(
+    x: Tensor, names: tuple[str, ...], levels: Levels, bounds: Tensor, stated: str | None
+) -> tuple[np.ndarray, np.ndarray, "plots.Axis"]:
+    """The column of `x` to plot against, the other columns, and the axis."""
+    values = x.cpu().numpy()
+    if not names:
+        return np.zeros(len(x)), values, plots.Axis("", None)
+    column = along(values) if stated is None else locate(stated, names, "along", "input")[0]
+    low, high = bounds[:, column].tolist()
+    axis = plots.Axis(names[column], (low, high), levels.get(names[column], ()))
+    return values[:, column], np.delete(values, column, 1), axis
 
 
 class Predictor:
@@ -125,6 +148,15 @@ class Predictor:
         return targets.given(
             values, targets.likelihood.emulate(values["theta"], emulator), self.data.means
         )
+
+    @torch.no_grad()
+    def simulated(self, x: Tensor, theta: Tensor) -> Tensor:
+        """η alone at one θ, `n x m` in the user's units."""
+        emulator = self.model.emulator
+        unit, every = emulator.parameter_space.to_unit(theta)[None], range(emulator.num_outputs)
+        x = emulator.input_space.to_unit(x)
+        found = in_chunks(lambda own: emulator.mean(own, unit, every).mT, _TARGETS_AT_ONCE, x)
+        return emulator.outputs.from_unit(found).expand(len(x), -1)
 
     def at(self, draws: Values) -> Self:
         """The same for some of its draws."""

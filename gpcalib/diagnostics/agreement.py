@@ -97,6 +97,9 @@ class Agreement:
         if not 1 < len(responses) <= _MOST_RESPONSES:
             return
         allowed = linear.noise + linear.emulator + _ALLOWANCE**2 * eye_like(linear.noise)
+        stated = self.model.discrepancy
+        if stated and (stated.sd is not None or stated.scale is not None or stated.rivals):
+            allowed = allowed + linear.discrepancy  # such a misfit is no surprise to the user
         precision, pull = self._solved(allowed)
         total, found = (linear.residual * pull[..., 0]).sum(-1), []
         for j in responses.tolist():
@@ -110,6 +113,7 @@ class Agreement:
             yield Flag(
                 "responses",
                 f"{min(found)[1]!r} conflicts with the other responses, as no one θ suits both",
-                "Check that sensor and its units, or add a gc.Gain or gc.Offset for it.",
+                "If the sensor may be at fault, add a gc.Gain or gc.Offset for it. Otherwise the "
+                "simulator omits something that matters to it.",
                 self.everyone,
             )

@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from gpcalib.calibration.flags import Flag, directions
+from gpcalib.calibration.flags import Flag, directions, unidentified
 from gpcalib.calibration.posterior import Posterior
 from gpcalib.data.display import Tabular
 from gpcalib.data.experiments import Experiments, Labels, conditions
@@ -28,6 +28,7 @@ UNSEEN = "No check can see a discrepancy that equals a shift in the parameters."
 _CONFLICT_P = 0.02
 _TRADE_OFF = 0.9  # multiple correlation
 _EDGE = 0.05
+_NO_SLOPE = 0.95  # of the prior's sd, left along a ridge that only the prior's ends cut short
 _ADVICE = {
     "noise": "measure more, as gc.select_measurements(posterior, candidates, size=...) advises",
     "emulator": "run the simulator at gc.next_runs(posterior, count)",
@@ -60,7 +61,7 @@ class Check(Tabular):
         self.contraction = posterior.contraction[model.free]
         self.directions, self.direction_sd = directions(model, posterior.samples)
         self.trade_offs = _trade_offs(model.scaled(posterior.covariance), self.parameters)
-        self.shares, self.halved = sources_of(posterior)
+        self.shares, self.halved, axes, sds = sources_of(posterior)
         self.conflict_p, reason = conflict(posterior)
         self.held_out, found = None, []
         if not model.varying:
@@ -71,10 +72,12 @@ class Check(Tabular):
             )
         # Either of those would explain residuals that are too large.
         self.flags = [*posterior.flags, *(found or self._noise(reason))]
+        if all(flag.kind != "unidentified" for flag in self.flags):
+            self.flags += unidentified(model, axes, sds, _NO_SLOPE)
 
     def _noise(self, reason: str) -> Iterator[Flag]:
         if self.conflict_p < _CONFLICT_P:
-            remedy = "Look at posterior.plot_residuals(), and allow more noise or discrepancy."
+            remedy = "Look at posterior.misfit().plot(), and allow more noise or discrepancy."
             yield Flag(
                 "noise", f"the data conflict with the model, as {reason}", remedy, self.parameters
             )

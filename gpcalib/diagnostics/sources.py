@@ -19,10 +19,12 @@ _MOST_READINGS = 800  # of a population
 
 
 class Sources(NamedTuple):
-    """Each `r x 3`, for the uncertain parameters and the `SOURCES`."""
+    """The first two are `r x 3`, for the uncertain parameters and the `SOURCES`."""
 
     shares: Tensor  # of the variance, leaving aside what the prior still supplies
     halved: Tensor  # the sd if that source's were halved, over the present one
+    axes: Tensor  # columns are directions at a typical draw, in the prior's sds
+    sds: Tensor  # along each, over the prior's, were the prior's ends not there to confine θ
 
 
 @torch.no_grad()
@@ -39,14 +41,22 @@ def sources_of(posterior: Posterior) -> Sources:
         """θ's covariance, and the weights of the entries in its estimate."""
         gaussian = Gaussian(linear.residual, errors)
         covariance = updated_covariance(root, white := gaussian.whiten(linear.slopes))
-        return covariance.diagonal(dim1=-2, dim2=-1), gaussian.unwhiten(white) @ covariance
+        return covariance, gaussian.unwhiten(white) @ covariance
 
-    variance, weights = solved(linear.errors)
+    def sd_of(covariance: Tensor) -> Tensor:
+        return covariance.diagonal(dim1=-2, dim2=-1).sqrt()
+
+    covariance, weights = solved(linear.errors)
     own = torch.stack([(weights * (part @ weights)).sum(-2) for part in parts], -1).clamp_min(0)
-    own = (own / variance.sqrt().unsqueeze(-1)).mean(0)  # an interval follows sds, not variances
-    halved = [solved(linear.errors - 0.75 * part)[0].sqrt().mean(0) for part in parts]
+    own = (own / sd_of(covariance).unsqueeze(-1)).mean(0)  # an interval follows sds, not variances
+    halved = [sd_of(solved(linear.errors - 0.75 * part)[0]).mean(0) for part in parts]
     shares = own / own.sum(-1, keepdim=True).clamp_min(1e-300)
-    return Sources(shares, torch.stack(halved, -1) / variance.sqrt().mean(0)[:, None])
+    variances, axes = torch.linalg.eigh(covariance)
+    typical = variances[:, -1].median(0).indices
+    sds = variances[typical].clamp_min(0).sqrt() / (root @ axes[typical]).norm(dim=0)
+    return Sources(
+        shares, torch.stack(halved, -1) / sd_of(covariance).mean(0)[:, None], axes[typical], sds
+    )
 
 
 def _with_scatter(posterior: PopulationPosterior) -> Linear:

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 __all__ = [
     "Stream",
+    "even_share",
     "evenly_spread",
     "resolve_seed",
     "seeded",
@@ -80,6 +81,12 @@ def sobol(count: int, dimension: int, seed: int, skip: int = 0) -> Tensor:
 def sobol_normal(count: int, dimension: int, seed: int, skip: int = 0) -> Tensor:
     """Quasi-random standard normal scores, `count x dimension`."""
     return torch.special.ndtri(sobol(count, dimension, seed, skip))
+
+
+def even_share(count: int, most: int) -> np.ndarray:
+    """Positions that are irregular, so that they cannot keep step with a table's pattern."""
+    steps = np.arange(min(count, most))
+    return steps if count <= most else ((steps + steps * 0.618034 % 1) * count / most).astype(int)
 
 
 def evenly_spread(count: int, dimension: int, seed: int) -> Tensor:

@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
+from functools import cached_property
 
 import pandas as pd
 import torch
 from torch import Tensor
 
-from gpcalib.data.names import Names, locate
+from gpcalib.data.columns import frame_of
+from gpcalib.data.names import Names, listing, locate
 from gpcalib.data.tables import TableLike
 from gpcalib.emulation.gp.runs import distinct_rows
 from gpcalib.model.design import Design, check_side
@@ -115,8 +117,16 @@ class Crossing(Experiment):
             stated = read_noise_covariance(noise_covariance, names, columns, wanted, labels)
             unit = emulator.scale.repeat(len(table))
             self.noise = stated.to(unit) / unit[:, None] / unit
+        self.given = given
         self.items, self.lengths = names, [len(self.settings)] * len(names)
         self.shares_noise = self.noise is not None or self.condensed is not None
+
+    @cached_property
+    def assumptions(self) -> dict[str, str]:
+        space = self.model.emulator.input_space
+        x = frame_of(self.given, space.names, space.levels)
+        each = (f"; {name} at {listing(x[name].unique().tolist())}" for name in x)
+        return super().assumptions | {"Settings": f"{len(x)} row(s){''.join(each)}."}
 
     def responses(self, subset: Subset) -> Subset:
         return subset

@@ -1,5 +1,7 @@
 """What is known before an experiment."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,7 @@ from gpcalib.data.names import Names, locate
 from gpcalib.model.calibration_model import CalibrationModel
 from gpcalib.model.design import Design
 from gpcalib.model.priors import Values
+from gpcalib.model.summaries import assumptions
 from gpcalib.numerics.random import Stream
 
 __all__ = ["TILT", "Knowledge", "ModelOrPosterior", "Subset"]
@@ -50,6 +53,14 @@ class Knowledge:
         self.unit = model.free_sd
         covariance = self.posterior.covariance if self.posterior else model.prior_covariance
         self.covariance = model.scaled(covariance)
+
+    @cached_property
+    def assumptions(self) -> dict[str, str]:
+        found = assumptions(self.model)
+        if self.posterior is not None:
+            count = int(self.posterior.tables.y.isfinite().sum())
+            found["Earlier measurements"] = f"The plan adds to {count} that have been made."
+        return found
 
     def scaled(self, theta: Tensor) -> Tensor:
         return (theta[..., self.model.free] - self.centre) / self.unit

@@ -4,8 +4,11 @@ from .distributions import replicate_sds as replicate_sds
 from .plans import front as front
 from .plans import heatmap as heatmap
 from .plans import ranking as ranking
-from .responses import bands as bands
+from .predictions import Axis as Axis
+from .predictions import Series as Series
+from .predictions import bands as bands
+from .predictions import residuals as residuals
+from .responses import correlations as correlations
 from .responses import held_out as held_out
 from .responses import indices_along as indices_along
-from .responses import label_levels as label_levels
 from .responses import main_effects as main_effects

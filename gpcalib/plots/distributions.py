@@ -5,36 +5,45 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
+from scipy.ndimage import gaussian_filter1d
 
-from gpcalib.plots.canvas import ACCENT, MAIN, MUTED, panels, plain
+from gpcalib.plots.canvas import ACCENT, MAIN, MUTED, legend, panels, plain
 
 __all__ = ["marginals", "pairs", "replicate_sds"]
 
+_MARGIN, _BINS, _QUANTILES = 0.5, 36, 64
+
 
 def _window(posterior: np.ndarray, prior: np.ndarray) -> tuple[float, float]:
-    """The prior's range, cut down if the posterior would be a sliver in it."""
-    low, high = np.quantile(posterior, [0.001, 0.999])
-    ends, width = np.quantile(prior, [0.002, 0.998]), high - low
-    return min(low, max(ends[0], low - 3 * width)), max(high, min(ends[1], high + 3 * width))
+    """Where the posterior's mass is. Long, thin tails would make a sliver of the rest."""
+    least, low, high, most = np.quantile(posterior, [0.002, 0.025, 0.975, 0.998])
+    low, high = low - _MARGIN * (high - low), high + _MARGIN * (high - low)
+    first, last = np.quantile(prior, [0, 1])
+    slack = 0.03 * (high - low)  # so that an end of the prior shows as one
+    return max(low, min(least, first - slack)), min(high, max(most, last + slack))
 
 
-def _marginal(ax: Any, posterior: np.ndarray, prior: np.ndarray) -> None:
+def _marginal(ax: Any, posterior: np.ndarray, prior: np.ndarray) -> dict[str, Any]:
     window = _window(posterior, prior)
-    ax.hist(posterior, 30, density=True, color=MAIN, alpha=0.85, label="posterior")
-    low, high = np.quantile(prior, [0.002, 0.998])
-    height, edges = np.histogram(prior, 24, (low, high), density=True)
-    ax.stairs(height, edges, color=MUTED, linewidth=1.8, label="prior")
-    ax.set(xlim=window, yticks=[])
+    share = np.full(len(posterior), _BINS / len(posterior) / (window[1] - window[0]))
+    bars = ax.hist(posterior, _BINS, window, weights=share, color=MAIN, alpha=0.85)[2]
+    # The density is the inverse slope of the quantiles, which suits bounded and long tails alike.
+    quantiles = np.quantile(prior, np.linspace(0, 1, _QUANTILES + 1))
+    density = 1 / _QUANTILES / np.exp(gaussian_filter1d(np.log(np.diff(quantiles) + 1e-300), 1.5))
+    places = np.r_[quantiles[[0, 0]], (quantiles[1:] + quantiles[:-1]) / 2, quantiles[[-1, -1]]]
+    (line,) = ax.plot(places, np.r_[0, density[0], density, density[-1], 0], color=MUTED, lw=1.8)
+    ax.set(xlim=window, yticks=[], ylim=(0, None))
+    return {"posterior": bars[0], "prior": line}
 
 
 def marginals(posterior: np.ndarray, prior: np.ndarray, names: Sequence[str], axes: Any) -> Any:
     """`draws x r` from each."""
     axes = panels(axes, len(names))
     for ax, name, own, before in zip(axes, names, posterior.T, prior.T, strict=True):
-        _marginal(ax, own, before)
+        key = _marginal(ax, own, before)
         ax.set_xlabel(plain(name))
         ax.spines["left"].set_visible(False)
-    axes[0].legend(frameon=False, fontsize="small")
+    legend(axes, key)
     return axes
 
 
@@ -88,5 +97,5 @@ def replicate_sds(
         )
         ax.axvline(mean, color=ACCENT, label="forecast")
         ax.set_xlabel(plain(f"posterior sd of {name}"))
-    axes[0].legend(frameon=False, fontsize="small")
+    legend(axes, dict(zip(*axes[0].get_legend_handles_labels()[::-1], strict=True)))
     return axes

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gpcalib.plots.canvas import ACCENT, MAIN, MUTED, joined, plain, single
+from gpcalib.plots.canvas import ACCENT, MAIN, MUTED, joined, legend, plain, single
 
 __all__ = ["front", "heatmap", "ranking"]
 
@@ -21,26 +21,32 @@ def ranking(
     value: np.ndarray,
     stderr: np.ndarray,
     tied: np.ndarray,
-    criterion: str,
+    notes: Sequence[str],
+    label: str,
     ax: Any,
 ) -> Any:
-    labels = [joined(subset) for subset in subsets]
-    ax = single(ax, (7, _height(labels)))
-    rows = np.arange(len(labels))
-    for shown, colour, label in ((tied, ACCENT, "best, or tied with it"), (~tied, MAIN, None)):
-        ax.errorbar(
-            value[shown], rows[shown], xerr=2 * stderr[shown], fmt="o", color=colour, label=label
-        )
+    """Each subset's `notes` stand to the right of its row."""
+    labels, notes = [joined(subset) for subset in subsets], [plain(note, 34) for note in notes]
+    ax = single(ax, (8, 0.2 + max(_height(labels), _height(notes))))
+    rows, key = np.arange(len(labels)), {}
+    for shown, colour, words in ((tied, ACCENT, "best, or tied with it"), (~tied, MAIN, "others")):
+        if shown.any():
+            key[words] = ax.errorbar(
+                value[shown], rows[shown], xerr=2 * stderr[shown], fmt="o", color=colour
+            )
     ax.set_yticks(rows, labels)
-    ax.set(ylim=(len(rows) - 0.5, -0.5), xlabel=f"{criterion} (smaller is better)")
+    for row, note in enumerate(notes):
+        ax.text(1.02, row, note, transform=ax.get_yaxis_transform(), va="center", fontsize="small")
+    ax.set(ylim=(len(rows) - 0.5, -0.5), xlabel=plain(label, 50))
     ax.ticklabel_format(axis="x", scilimits=(-3, 4))
+    ax.locator_params("x", nbins=5)
     ax.grid(axis="y", color=MUTED, alpha=0.25)
     ax.spines[["top", "right"]].set_visible(False)
-    ax.legend(fontsize="small", loc="lower left", framealpha=1)
+    legend(ax, key)
     return ax
 
 
-def front(subsets: Subsets, cost: np.ndarray, value: np.ndarray, criterion: str, ax: Any) -> Any:
+def front(subsets: Subsets, cost: np.ndarray, value: np.ndarray, words: str, ax: Any) -> Any:
     """Points carry numbers, and the legend their subsets, so that long names stay legible."""
     labels = [f"{number}: {joined(subset)}" for number, subset in enumerate(subsets, 1)]
     ax = single(ax, (8.5, max(3.5, 0.7 + 0.17 * sum(label.count("\n") + 1 for label in labels))))
@@ -50,7 +56,7 @@ def front(subsets: Subsets, cost: np.ndarray, value: np.ndarray, criterion: str,
     ):
         ax.plot(*point, "o", color=MAIN, label=label)
         ax.annotate(number, point, (4, 4), textcoords="offset points", fontsize="small")
-    ax.set(xlabel="cost", ylabel=f"{criterion} (smaller is better)")
+    ax.set(xlabel="cost", ylabel=plain(words, 34))
     if value.min() > 0 and value.max() > 10 * value.min():
         ax.set_yscale("log")
     ax.spines[["top", "right"]].set_visible(False)

@@ -1,13 +1,14 @@
 """Plots with one panel for each response."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import matplotlib.pyplot as plt
 import numpy as np
 
 from gpcalib.plots.canvas import ACCENT, MAIN, MUTED, panels, plain
 
-__all__ = ["bands", "held_out", "indices_along", "label_levels", "main_effects"]
+__all__ = ["correlations", "held_out", "indices_along", "main_effects"]
 
 
 _MOST_MARKS = 4999
@@ -30,59 +31,24 @@ def held_out(
     return axes
 
 
-def bands(
-    x: np.ndarray,
-    band: Sequence[np.ndarray],
-    measured: tuple[np.ndarray, np.ndarray],
-    column: int,
-    names: Sequence[str],
-    labels: tuple[str, str],
-    axes: Any,
-) -> Any:
-    """The mean, lower and upper ends (each `n x m`) against one `column` of x.
-
-    Settings that agree in the other columns make one curve; a lone setting gets an error bar.
-    """
-    axes = panels(axes, len(names))
-    curve = np.unique(np.delete(x, column, 1), axis=0, return_inverse=True)[1].ravel()
-    order = np.argsort(x[:, column])
-    # A long log would hide the bands.
-    marks = {"ms": 3} if len(measured[0]) < 500 else {"ms": 0.6, "zorder": 0.5, "rasterized": True}
-    for j, (ax, name) in enumerate(zip(axes, names, strict=True)):
-        for number in range(curve.max() + 1):
-            rows, label = order[curve[order] == number], None if number else labels[1]
-            along, (mean, lower, upper) = x[rows, column], (part[rows, j] for part in band)
-            if len(rows) > 1:
-                ax.fill_between(
-                    along, lower, upper, color=MAIN, alpha=0.25, linewidth=0, label=label
-                )
-                ax.plot(along, mean, color=MAIN)
-            else:
-                ax.vlines(along, lower, upper, color=MAIN, label=label)
-                ax.plot(along, mean, "_", color=MAIN)
-        if np.isfinite(measured[1][:, j]).any():
-            ax.plot(
-                measured[0][:, column],
-                measured[1][:, j],
-                "o",
-                color=ACCENT,
-                label="measured",
-                **marks,
+def correlations(matrices: Mapping[str, np.ndarray], names: Sequence[str], axes: Any) -> Any:
+    """Between the responses, in each of the things that the keys name."""
+    if axes is None:
+        side = 2.6 + 0.3 * len(names)
+        size = side * len(matrices) + 1.4, side + 0.3
+        axes = plt.subplots(1, len(matrices), figsize=size, layout="compressed")[1]
+    axes, labels = np.ravel(axes), [plain(name, 16) for name in names]
+    for ax, (title, matrix) in zip(axes, matrices.items(), strict=False):
+        image = ax.imshow(matrix, cmap="RdBu_r", vmin=-1, vmax=1)
+        ax.set_xticks(range(len(names)), labels, rotation=45, ha="right", fontsize="small")
+        ax.set_yticks(range(len(names)), labels if ax is axes[0] else [], fontsize="small")
+        ax.set_title(f"In the {title}", fontsize="medium")
+        for (row, column), value in np.ndenumerate(matrix if len(names) <= 8 else np.empty((0, 0))):
+            tone = "white" if abs(value) > 0.6 else "black"
+            ax.text(
+                column, row, f"{value:.2f}", ha="center", va="center", color=tone, size="x-small"
             )
-        ax.set(xlabel=plain(labels[0]), ylabel=plain(name, 20))
-        if not labels[0]:
-            ax.set(xticks=[], xlim=(-0.2, 1))
-    max(axes, key=lambda ax: len(ax.get_legend_handles_labels()[1])).legend(
-        frameon=False, fontsize="small"
-    )
-    return axes
-
-
-def label_levels(axes: Any, levels: Sequence[str]) -> Any:
-    """Where the horizontal axis is a category."""
-    for ax in axes if levels else ():
-        ax.set_xticks(range(len(levels)), [plain(level, 12) for level in levels])
-        ax.set_xlim(-0.5, len(levels) - 0.5)
+    axes[0].figure.colorbar(image, ax=list(axes), shrink=0.7, label="correlation")
     return axes
 
 

@@ -117,7 +117,7 @@ def one_check(name, kind, seed):
 
 
 def laws(options):
-    """With inputs and at most four parameters: those that set the thresholds, or those set aside."""
+    """Small ones with inputs: those that set the thresholds, or those that were set aside."""
     chosen = (law for law in LAWS.values() if law.set_aside != bool(options.tuning))
     return [
         law.name

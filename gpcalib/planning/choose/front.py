@@ -58,12 +58,11 @@ class Front(Tabular):
         return affordable[self.ranking.column].iloc[-1]
 
     def plot(self, ax: "Panel | None" = None) -> Panel:
-        """The criterion against cost."""
-        table = self.to_frame()
-        cost, value = table["cost"].to_numpy(), table["criterion"].to_numpy()
-        return plots.front(
-            list(table[self.ranking.column]), cost, value, self.ranking.criterion, ax
-        )
+        """What each subset on the front would achieve, against its cost."""
+        table, entries = self.to_frame(), {entry.chosen: entry for entry in self.ranking.entries}
+        chosen = list(table[self.ranking.column])
+        value, _, words = self.ranking.in_users_terms([entries[each] for each in chosen])
+        return plots.front(chosen, table["cost"].to_numpy(), value, words, ax)
 
     def _shown(self) -> pd.DataFrame:
         column = self.ranking.column

@@ -1,8 +1,10 @@
 """The result of choosing among subsets."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
 import pandas as pd
 
 from gpcalib import plots
@@ -16,6 +18,15 @@ from gpcalib.planning.lists import MeasurementList
 from gpcalib.plots.types import Panel
 
 __all__ = ["Entry", "Ranking", "Selection", "in_words", "rank"]
+
+_MOST_PLOTTED, _MOST_NAMED = 25, 3
+_OF_VARIANCES = "trace", "determinant", "max_eigenvalue"
+_AS_SDS = {
+    "trace": "expected sds over the prior's, added in squares",
+    "max_eigenvalue": "expected sd of the worst direction, over the prior's",
+    "prediction variance": "expected sd of the prediction, over its spread",
+    "variance over the target's": "expected sd, over the target",
+}
 
 Chosen = tuple[Any, ...]
 """The names of responses, or the labels of items."""
@@ -88,10 +99,39 @@ class Ranking(Tabular):
         return pd.DataFrame(rows, index=pd.RangeIndex(1, len(rows) + 1, name="rank"))
 
     def plot(self, ax: "Panel | None" = None) -> Panel:
-        """The criterion of the leading subsets, with two standard errors."""
-        table = self.to_frame().head(25)
-        value, stderr, tied = (table[name].to_numpy() for name in ("criterion", "stderr", "tied"))
-        return plots.ranking(list(table[self.column]), value, stderr, tied, self.criterion, ax)
+        """What the leading subsets would achieve, with two standard errors, and what each costs."""
+        entries = self.entries[:_MOST_PLOTTED]
+        value, stderr, label = self.in_users_terms(entries)
+        notes = []
+        for entry, own in zip(entries, value, strict=True):
+            sds = entry.forecast.to_frame().query("prior_sd > 0")["sd"]
+            sds[:] = own if self._lone_parameter else sds
+            words = [f"{name} to ± {float(f'{sd:.2g}'):g}" for name, sd in sds.items()] * (
+                len(sds) <= _MOST_NAMED
+            )
+            notes.append(
+                ", ".join(words + ([] if entry.cost is None else [f"cost {entry.cost:g}"]))
+            )
+        chosen, tied = [e.chosen for e in entries], np.array([e.tied for e in entries])
+        return plots.ranking(chosen, value, stderr, tied, notes, label, ax)
+
+    @property
+    def _lone_parameter(self) -> dict[str, float] | None:
+        """Its prior's sd, if the criterion is simply the variance of the only parameter."""
+        sds = self.entries[0].forecast.to_frame().query("prior_sd > 0")["prior_sd"]
+        return sds.to_dict() if len(sds) == 1 and self.criterion in _OF_VARIANCES else None
+
+    def in_users_terms(self, entries: Sequence[Entry]) -> tuple[np.ndarray, np.ndarray, str]:
+        """Their criteria as sds where they are variances, with errors, and words for an axis."""
+        value, stderr = np.array([(entry.value, entry.stderr) for entry in entries]).T
+        if lone := self._lone_parameter:
+            ((name, unit),) = lone.items()
+            words = f"{name} to ± this (the expected sd)"
+        elif self.criterion in _AS_SDS:
+            unit, words = 1, _AS_SDS[self.criterion]
+        else:
+            return value, stderr, f"{self.criterion} (smaller is better)"
+        return unit * value**0.5, unit * stderr / (2 * value**0.5), words
 
     def _shown(self) -> pd.DataFrame:
         """With many parameters, the audit is cut down to the worst coverage."""

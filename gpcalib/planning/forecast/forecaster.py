@@ -142,6 +142,8 @@ class Forecaster:
             widen(outcomes.error * unit, 1),
             widen(outcomes.rank, 1, fill=0.5),
             outcomes.weight / outcomes.weight.mean(),
+            dict(experiment.assumptions),
+            self.seed,
         )
 
     def work(self, subset: Subset) -> tuple[float, float]:

@@ -1,6 +1,6 @@
 """The result of forecasting one experiment."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
@@ -25,6 +25,7 @@ class Forecast(Tabular):
         ranks: each replicate's posterior probability below its true θ.
         weights: how much each replicate counts, with a mean of 1. They differ under the default
             discrepancy, whose rare large values matter most and so are simulated more often.
+        assumptions, seed: what it rests on, in words for a `report`, and the seed that was used.
     """
 
     parameters: tuple[str, ...]
@@ -36,6 +37,8 @@ class Forecast(Tabular):
     errors: Tensor
     ranks: Tensor
     weights: Tensor
+    assumptions: dict[str, str] = field(default_factory=dict)
+    seed: int | None = None
 
     @property
     def replicates(self) -> int:
