@@ -39,6 +39,8 @@ def experiments_in(x: np.ndarray, names: Sequence[str], levels: Levels, swept: i
     others = [name for column, name in enumerate(names) if column != swept]
     condition, labels = conditions(np.delete(x, swept, 1), others, levels)
     setting = pd.Series(np.unique(x, axis=0, return_inverse=True)[1].ravel())
+    if 2 * len(labels) > setting.nunique():  # scattered settings make no sweeps
+        condition, labels = 0 * condition, [""]
     repeat = setting.groupby(setting).cumcount().to_numpy()
     pairs, of_row = np.unique(np.c_[condition, repeat], axis=0, return_inverse=True)
     return Experiments(

@@ -17,6 +17,7 @@ from gpcalib.numerics.linalg import eye_like
 __all__ = ["Agreement"]
 
 _MOST_READINGS = 400
+_FEW_READINGS, _PRIOR_DRAWS = 100, 512
 _SCATTER_P = 1e-3
 _MOST_EXPERIMENTS, _MOST_RESPONSES = 100, 24  # among which scatter, or a conflict, is sought
 _ALLOWANCE = 0.03  # of a response's spread: a misfit that any good simulator may have
@@ -28,8 +29,8 @@ class Agreement:
 
     @torch.no_grad()
     def __init__(self, posterior: Posterior, experiments: Experiments) -> None:
-        self.model = model = posterior.model
-        row, design, values = singly(posterior, _MOST_READINGS)
+        self.posterior, self.model = posterior, (model := posterior.model)
+        row, design, values = self.readings = singly(posterior, _MOST_READINGS)
         self.linear, self.response = linearise(posterior, model, design, values)[0], design.response
         self.experiment, self.labels = (
             torch.as_tensor(experiments.of_row).to(row)[row],
@@ -90,6 +91,33 @@ class Agreement:
                 "Give the model varying=[...], and calibrate with specimens=.",
                 self.everyone,
             )
+
+    @torch.no_grad()
+    def excess_noise(self) -> float:
+        """By how many nats the best of some larger noises would explain the readings better.
+
+        The posterior's δ has already grown to absorb any such noise, so δ is drawn from its prior.
+        Many readings leave too few draws for that, but then the residuals speak for themselves.
+        """
+        _, design, values = self.readings
+        if (
+            self.model.delta is None
+            or len(values) > _FEW_READINGS
+            or self.posterior.method != "bayes"
+        ):
+            return 0.0
+        draws = self.posterior.thinned(_PRIOR_DRAWS)
+        prior = self.model.draw(len(draws["theta"]), 0)
+        draws |= {name: prior[name] for name in self.model.delta.sites(self.model.emulator)}
+        linear = linearise(self.posterior, self.model, design, values, draws)[0]
+        evidence = [
+            linear.marginal(linear.errors + (times**2 - 1) * linear.noise, self.prior)
+            .log_prob(linear.residual)
+            .nan_to_num(-torch.inf)
+            .logsumexp(0)
+            for times in (1, 2, 4, 8)
+        ]
+        return float(max(evidence[1:]) - evidence[0])
 
     def conflict(self) -> Iterator[Flag]:
         """A response that the simulator misses badly, at a θ that suits all the others."""

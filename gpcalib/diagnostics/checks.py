@@ -25,7 +25,7 @@ __all__ = ["UNSEEN", "Check", "check"]
 
 UNSEEN = "No check can see a discrepancy that equals a shift in the parameters."
 
-_CONFLICT_P = 0.02
+_CONFLICT_P, _EXCESS_NOISE = 0.02, 4.0  # the second in nats
 _TRADE_OFF = 0.9  # multiple correlation
 _EDGE = 0.05
 _NO_SLOPE = 0.95  # of the prior's sd, left along a ridge that only the prior's ends cut short
@@ -63,20 +63,22 @@ class Check(Tabular):
         self.trade_offs = _trade_offs(model.scaled(posterior.covariance), self.parameters)
         self.shares, self.halved, axes, sds = sources_of(posterior)
         self.conflict_p, reason = conflict(posterior)
-        self.held_out, found = None, []
+        self.held_out, found, noise = None, [], reason * (self.conflict_p < _CONFLICT_P)
         if not model.varying:
             agreement = Agreement(posterior, _at_least_two(posterior, experiments))
             self.held_out, found = (
                 agreement.held_out(),
                 [*agreement.scatter(), *agreement.conflict()],
             )
+            if agreement.excess_noise() > _EXCESS_NOISE:
+                noise = "the misfit is as rough as noise, but larger than the noise"
         # Either of those would explain residuals that are too large.
-        self.flags = [*posterior.flags, *(found or self._noise(reason))]
+        self.flags = [*posterior.flags, *(found or self._noise(noise))]
         if all(flag.kind != "unidentified" for flag in self.flags):
             self.flags += unidentified(model, axes, sds, _NO_SLOPE)
 
     def _noise(self, reason: str) -> Iterator[Flag]:
-        if self.conflict_p < _CONFLICT_P:
+        if reason:
             remedy = "Look at posterior.misfit().plot(), and allow more noise or discrepancy."
             yield Flag(
                 "noise", f"the data conflict with the model, as {reason}", remedy, self.parameters

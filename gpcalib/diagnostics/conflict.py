@@ -19,7 +19,7 @@ def conflict(posterior: Posterior) -> tuple[float, str]:
     """A p-value with Bonferroni's correction, and what its smallest term means.
 
     A misfit shows in the residuals if the hyperparameters are fixed. If they are uncertain they
-    absorb it, and it shows as an sd or a length scale far out in its prior's tail.
+    absorb it, and it shows as an sd far out in its prior's tail.
     """
     model, values = posterior.model, posterior.thinned(_DRAWS)
     residual_p = 1.0 if model.varying else _residual_p(posterior, values)
@@ -36,11 +36,6 @@ def conflict(posterior: Posterior) -> tuple[float, str]:
             beyond = float((expected[:, j, None] > drawn[word][:, j]).double().mean())
             words = f"the {word} in {model.responses[j]!r} is larger than its prior expects"
             tests.append((beyond, words))
-    if model.delta and (expected := others["discrepancy_lengthscale"]).numel():
-        shortest = [t.amin(-1) for t in (expected, values["discrepancy_lengthscale"])]
-        if shortest[0].std() > 1e-9:
-            shorter = float((shortest[0][:, None] < shortest[1]).double().mean())
-            tests.append((shorter, "the misfit is as rough as noise, but larger than the noise"))
     least, reason = min(tests)
     return min(1.0, least * len(tests)), reason
 

@@ -83,7 +83,11 @@ def singly(posterior: Posterior, most: int) -> Singly:
 
 @torch.no_grad()
 def linearise(
-    posterior: Posterior, model: CalibrationModel, design: Design, values: Tensor
+    posterior: Posterior,
+    model: CalibrationModel,
+    design: Design,
+    values: Tensor,
+    draws: Values | None = None,
 ) -> tuple[Linear, Values]:
     """In the design's order, under the posterior's `model` or one with the same unknowns."""
     likelihood = Likelihood(model, design, coupled=True)
@@ -129,5 +133,7 @@ def linearise(
             discrepancy,
         )
 
-    draws = posterior.thinned(min(max(_HELD // len(values) ** 2, _FEWEST_DRAWS), _MOST_DRAWS))
+    draws = draws or posterior.thinned(
+        min(max(_HELD // len(values) ** 2, _FEWEST_DRAWS), _MOST_DRAWS)
+    )
     return in_chunks(about, cost.chunk(likelihood), draws), draws

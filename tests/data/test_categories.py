@@ -60,8 +60,8 @@ def test_predictions_and_plans_speak_in_labels(tmp_path):
     )
     (ax,) = prediction.plot()
     assert [t.get_text() for t in ax.get_xticklabels()] == [*STIFFNESS]
-    close(ax.lines[-1].get_ydata()[1:], sag[1:].to_numpy(), 1e-12)
-    assert np.isnan(ax.lines[-1].get_ydata()[0])  # brass was not asked for
+    (ax,) = gc.load(tmp_path / "metals").predict({"metal": "lead", "load": [0.1, 0.9]}).plot()
+    close(ax.lines[-1].get_ydata(), sag[1:2].to_numpy(), 1e-12)  # the others were not asked for
 
     def sag_of(x, theta):
         return x.new_tensor([0.3, 3, 1])[x[..., 0].long()] * x[..., 1] * theta[..., 0]
