@@ -43,7 +43,7 @@ class Check(Tabular):
     Attributes:
         flags: what was found to be wrong, each with a `kind`, `words` and a `remedy`.
         shares: of each variance, the parts from the noise, the emulator and the discrepancy.
-        halved: what each sd would be multiplied by, if one of those three were halved.
+        halved: the factor on each interval's width, if one of those three were halved.
         contraction: 1 − posterior variance / prior variance.
         directions: columns are combinations of the parameters, in prior sds, worst known first.
         direction_sd: the posterior sd along each direction, as a share of the prior's.

@@ -10,6 +10,8 @@ from gpcalib.calibration.posterior import Posterior
 from gpcalib.diagnostics.linear import Linear, linearise, singly
 from gpcalib.numerics.gaussian import Gaussian
 from gpcalib.numerics.linalg import psd_root
+from gpcalib.numerics.mixtures import summarise_mixture
+from gpcalib.numerics.random import Stream
 from gpcalib.planning.screen.linearised import updated_covariance
 
 __all__ = ["SOURCES", "Sources", "sources_of"]
@@ -22,7 +24,7 @@ class Sources(NamedTuple):
     """The first two are `r x 3`, for the uncertain parameters and the `SOURCES`."""
 
     shares: Tensor  # of the variance, leaving aside what the prior still supplies
-    halved: Tensor  # the sd if that source's were halved, over the present one
+    halved: Tensor  # the interval if that source's sd were halved, over the present one
     axes: Tensor  # columns are directions at a typical draw, in the prior's sds
     sds: Tensor  # along each, over the prior's, were the prior's ends not there to confine θ
 
@@ -48,15 +50,41 @@ def sources_of(posterior: Posterior) -> Sources:
 
     covariance, weights = solved(linear.errors)
     own = torch.stack([(weights * (part @ weights)).sum(-2) for part in parts], -1).clamp_min(0)
-    own = (own / sd_of(covariance).unsqueeze(-1)).mean(0)  # an interval follows sds, not variances
-    halved = [sd_of(solved(linear.errors - 0.75 * part)[0]).mean(0) for part in parts]
+    # Each draw counts as far as it moves the interval's end, so the wide ones count the most.
+    sd, end = sd_of(covariance), _interval_end(sd_of(covariance))
+    own = (own * ((-(end / sd).square() / 2).exp() / sd**3).unsqueeze(-1)).sum(0)
+    sds = [sd_of(solved(linear.errors - 0.75 * part)[0]) for part in parts]
+    sds[1] = sds[1][Stream(0, sd.device).resample(_unmasking(linear, root @ root), 4 * len(sd))]
+    halved = list(map(_interval_end, sds))
     shares = own / own.sum(-1, keepdim=True).clamp_min(1e-300)
     variances, axes = torch.linalg.eigh(covariance)
     typical = variances[:, -1].median(0).indices
     sds = variances[typical].clamp_min(0).sqrt() / (root @ axes[typical]).norm(dim=0)
-    return Sources(
-        shares, torch.stack(halved, -1) / sd_of(covariance).mean(0)[:, None], axes[typical], sds
-    )
+    return Sources(shares, torch.stack(halved, -1) / end[:, None], axes[typical], sds)
+
+
+def _unmasking(linear: Linear, prior: Tensor) -> Tensor:
+    """Each draw's log weight once the emulator's errors are halved, if δ is of its median size.
+
+    Those errors hide how small δ is, so a better emulator rules out the larger draws of it too.
+    """
+    size = linear.discrepancy.diagonal(dim1=-2, dim2=-1).sum(-1)
+    change = (size.median() / size - 1).nan_to_num(0, 0)[:, None, None] * linear.discrepancy
+
+    def expected_log_density(errors: Tensor) -> Tensor:
+        gaussian = linear.marginal(errors, prior)
+        misfit = gaussian.solve(change).diagonal(dim1=-2, dim2=-1).sum(-1)
+        return -gaussian.half_log_det - misfit / 2
+
+    better = linear.errors - 0.75 * linear.emulator
+    return expected_log_density(better) - expected_log_density(linear.errors)
+
+
+def _interval_end(sds: Tensor) -> Tensor:
+    """Of the central 95% of a mixture of centred normals, one for each draw."""
+    return summarise_mixture(0 * sds, sds, sds.new_tensor([0.025, 0.975]), sds[0] - torch.inf)[
+        :, -1
+    ]
 
 
 def _with_scatter(posterior: PopulationPosterior) -> Linear:

@@ -222,8 +222,8 @@ def _maximise(points: Tensor, share: Tensor, before: Tensor | None = None) -> Mi
         shape = size[:, None, None] * before[kept] @ before[kept].mT
     borrowed = (2 + dimension) * (count < least_points(dimension))
     covariance = (scatter + borrowed[:, None, None] * shape) / (count + borrowed)[:, None, None]
-    variance = covariance.diagonal(dim1=-2, dim2=-1)
-    variance += 1e-9 * variance + 1e-12 * pooled.diagonal() + 1e-24 * points.var(0) + 1e-300
+    variance, spread = covariance.diagonal(dim1=-2, dim2=-1), points.var(0, correction=0)
+    variance += 1e-9 * variance + 1e-12 * pooled.diagonal() + 1e-24 * spread + 1e-300
     # Few points understate the spread of the next one.
     covariance *= (1 + (dimension + 2) / (count + borrowed))[:, None, None]
     return Mixture((count / count.sum()).log(), centre, cholesky(covariance))
