@@ -35,5 +35,19 @@ def test_links_and_source_paths_exist(name):
     assert [path for path in links + sources if not path.exists()] == []
 
 
+def test_links_to_headings_exist():
+    def anchors(text):
+        headings = re.findall(r"^#+ (.*)", text, flags=re.MULTILINE)
+        return {re.sub(r"[^\w\- ]", "", words.lower()).replace(" ", "-") for words in headings}
+
+    broken = [
+        (name, page, anchor)
+        for name, text in PAGES.items()
+        for page, anchor in re.findall(r"\]\((?:docs/)?(\w+\.md|)#([^)]+)\)", text)
+        if anchor not in anchors(PAGES[page or name])
+    ]
+    assert broken == []
+
+
 def test_the_reference_is_current():
     assert runpy.run_path(ROOT / "scripts/build_reference.py")["page"]() == PAGES["reference.md"]

@@ -15,7 +15,6 @@ FACTORS = list(Cell._fields)
 ANGLES = (0.0, 30.0, 60.0, 90.0)
 EXAMPLES = {1: (0.5, False, False), 2: (0.5, True, True), 3: (2.0, True, True)}
 # The thresholds of `check` were set without the realisations from here on.
-HELD_OUT = 2000
 EDGES = np.linspace(0, 1, 51)
 
 
@@ -142,44 +141,11 @@ def default(options):
         show(summarised(found.assign(model=method), "model"))
 
 
-def one_check(seed, *factors):
-    problem, posterior = calibrated(Cell(*factors), seed)
-    if posterior is None:
-        return []
-    flagged = not gc.check(posterior, progress=False).identified["theta"]
-    return [outcome(problem, posterior) | {"flagged": flagged, "angle": factors[-1]}]
-
-
-def checks(options):
-    """Each realisation has a seed of its own, so that they are independent."""
-    cells = suite_cells() * options.checked
-    found = resumable(
-        one_check, [(HELD_OUT + i, *c) for i, c in enumerate(cells)], options, "suite_checks"
-    )
-    near = found["error"].abs() <= 0.1
-    kinds = {
-        "interval misses θ": ~found["covered"],
-        "mean off by over 0.1": ~near,
-        "covers, and within 0.1": found["covered"] & near,
-        "the same, but interval wider than 0.5": found["covered"] & near & (found["width"] > 0.5),
-        "good: the same, and narrower": found["covered"] & near & (found["width"] <= 0.5),
-    }
-    rows = {name: (int(rows.sum()), found["flagged"][rows].mean()) for name, rows in kinds.items()}
-    show(pd.DataFrame(rows, ["count", "flagged"]).T)
-    show(
-        found.assign(near=near)
-        .groupby("flagged")
-        .agg(count=("near", "size"), near=("near", "mean"), covered=("covered", "mean"))
-    )
-    show(found[~found["covered"]].groupby("angle")["flagged"].agg(["size", "mean"]))
-
-
 if __name__ == "__main__":
     command_line(
         __doc__,
-        {"study": study, "default": default, "full": full, "checks": checks},
+        {"study": study, "default": default, "full": full},
         realisations=(100, "for each cell"),
         default_realisations=(2, "for each cell, in `default`"),
         full_realisations=(20, "for each cell, with method='full'"),
-        checked=(20, "realisations of each cell to check"),
     )

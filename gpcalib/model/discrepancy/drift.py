@@ -29,7 +29,7 @@ DEFAULTS = {
 }
 """The sites `discrepancy_<name>`, each log-normal as (median, sd of the logarithm).
 
-docs/validation.md tells how these were chosen, and how they fare.
+docs/validation.md tells how they fare.
 """
 
 CONSTANT_SHARE = 2 / 3
