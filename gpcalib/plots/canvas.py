@@ -28,7 +28,7 @@ def legend(axes: Any, key: Mapping[str, Any]) -> None:
     first = np.ravel(axes)[0]
     style = {"frameon": False, "fontsize": "small", "handles": [*key.values()], "labels": [*key]}
     if first.figure.get_gid() == _OURS:
-        widest = 0.7 + 0.075 * max(len(line) for label in key for line in label.splitlines())
+        widest = 0.55 + 0.07 * max(len(line) for label in key for line in label.splitlines())
         columns = max(1, int(first.figure.get_figwidth() / widest))
         first.figure.set_figheight(
             first.figure.get_figheight() + 0.22 * math.ceil(len(key) / columns)

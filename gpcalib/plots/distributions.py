@@ -25,8 +25,9 @@ def _window(posterior: np.ndarray, prior: np.ndarray) -> tuple[float, float]:
 
 def _marginal(ax: Any, posterior: np.ndarray, prior: np.ndarray) -> dict[str, Any]:
     window = _window(posterior, prior)
-    share = np.full(len(posterior), _BINS / len(posterior) / (window[1] - window[0]))
-    bars = ax.hist(posterior, _BINS, range=window, weights=share, color=MAIN, alpha=0.85)[2]
+    low, high = np.clip(window, posterior.min(), posterior.max())  # no bar may straddle a bound
+    share = np.full(len(posterior), _BINS / len(posterior) / (high - low))
+    bars = ax.hist(posterior, _BINS, range=(low, high), weights=share, color=MAIN, alpha=0.85)[2]
     # The density is the inverse slope of the quantiles, which suits bounded and long tails alike.
     quantiles = np.quantile(prior, np.linspace(0, 1, _QUANTILES + 1))
     density = 1 / _QUANTILES / np.exp(gaussian_filter1d(np.log(np.diff(quantiles) + 1e-300), 1.5))
