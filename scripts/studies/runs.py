@@ -78,7 +78,10 @@ def one_problem(name, seed):
             y = pd.DataFrame(y.numpy(), columns=list(law.responses))
             emulator = gc.fit_emulator(x if inputs else None, theta, y, progress=False)
             model = exact.replace(emulator=emulator, prior=prior)
-            posterior = gc.calibrate(model, trial.x, trial.y, ess=800, progress=False)
+            try:
+                posterior = gc.calibrate(model, trial.x, trial.y, ess=800, progress=False)
+            except gc.ConvergenceError:
+                break
             if worst_probability(posterior.samples.numpy(), reference, weight) < ACCURACY:
                 return len(table)
             table = grow(posterior, table, max(4, math.ceil((GROWTH - 1) * len(table))))
