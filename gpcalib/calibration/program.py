@@ -12,7 +12,7 @@ from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 
 from gpcalib.calibration.full import SampledEmulator
-from gpcalib.calibration.held import DRAWS, surrogate_of
+from gpcalib.calibration.held import DRAWS, hold
 from gpcalib.calibration.modular import Module2, average_emulator, classical
 from gpcalib.calibration.predictive import draw_readings
 from gpcalib.data.names import check_choice
@@ -110,7 +110,7 @@ class Program:
             or cost.work(likelihood) < _WORTH * cost.work(cheap)
         ):
             return None
-        if (held := surrogate_of(likelihood, self.model.draw(DRAWS, 0))) is None:
+        if (held := hold(likelihood, self.model.draw(DRAWS, 0)).surrogate) is None:
             return None
         twin = copy.copy(self)
         twin.likelihood, twin.chunk, twin.batch = held, cost.chunk(held), cost.batch(held)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from gpcalib.calibration.held import DRAWS, surrogate_of
+from gpcalib.calibration.held import DRAWS, hold
 from gpcalib.calibration.modular import Module2, classical
 from gpcalib.model import cost
 from gpcalib.model.calibration_model import CalibrationModel
@@ -74,7 +74,11 @@ def simulate_and_solve(
         solver = solve_by_quadrature if len(model.free) == 1 and not targets else solve_by_tempering
         return solver(batch, substream(seed, 1)).outcomes._replace(weight=weight)
 
-    batch = batch._replace(surrogate=surrogate_of(likelihood, experiment.draw(DRAWS, 0)))
+    surrogate, needs_weights = hold(likelihood, experiment.draw(DRAWS, 0))
+    if surrogate is None or needs_weights or targets:
+        batch = batch._replace(surrogate=surrogate)
+    else:
+        batch = batch._replace(likelihood=surrogate)
     return _solve_fully(batch, seed, is_controlled)._replace(weight=weight)
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import gpcalib as gc
+from gpcalib.calibration import held
 from gpcalib.calibration.modular import Module2
 from gpcalib.numerics import batching
 from gpcalib.numerics.gaussian import IndependentGaussian
@@ -245,3 +246,27 @@ def test_a_logs_scatter_is_no_evidence_about_theta():
     model = function_model(lambda x, t: t * x, {"k": (0, 2)}, ["y"], {"x": (0, 1)}, noise_sd=noise)
     forecast = gc.preposterior(model, x, "y")
     close(forecast.sd, [(np.exp(-4 + 2 * 0.7**2) / (x @ x)) ** 0.5], 0.02)
+
+
+@pytest.mark.parametrize(("runs", "is_held"), [(60, True), (8, False)])
+def test_only_a_negligible_emulator_is_held_throughout(monkeypatch, runs, is_held):
+    table = gc.design_runs(inputs={"x": (0, 1)}, parameters={"k": (0, 2)}, runs=runs)
+    emulator = gc.fit_emulator(
+        table[["x"]],
+        table[["k"]],
+        np.sin(table["k"] + table["x"] ** 2).to_numpy() + table["k"].to_numpy(),
+    )
+    model, seen, solve_fully = (
+        gc.CalibrationModel(emulator, discrepancy=None, noise_sd=0.02),
+        [],
+        solve._solve_fully,
+    )
+    monkeypatch.setattr(
+        solve,
+        "_solve_fully",
+        lambda batch, *a: seen.append(batch.likelihood.is_holding) or solve_fully(batch, *a),
+    )
+    found = gc.preposterior(model, [0.1, 0.5, 0.9], "y0", replicates=256)
+    monkeypatch.setattr(held, "_NO_ERROR", 0)
+    close(found.sd, gc.preposterior(model, [0.1, 0.5, 0.9], "y0", replicates=256).sd, 0.005)
+    assert seen == [is_held, False]
