@@ -36,7 +36,8 @@ INTERNAL = """
     draw evaluate exact feasible forward involved labels likelihood links locate_parameters
     log_errors log_prob mean_cost mean_work moments predictor private_copy resembles scalars scaled
     screen sds setup slopes split spread_points standardised_covariance standardised_mean steps
-    doubts in_users_terms sentences experiments points surrogate survey unknowns white work
+    doubts sd_over_range
+    in_users_terms sentences experiments points surrogate survey unknowns white work
 """.split()  # noqa: SIM905
 
 

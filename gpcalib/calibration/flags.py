@@ -11,6 +11,7 @@ from gpcalib.kernels.kronecker import Cells
 from gpcalib.model.calibration_model import CalibrationModel
 from gpcalib.model.measurements import Tables
 from gpcalib.numerics.linalg import covariance_of
+from gpcalib.numerics.random import even_share
 
 __all__ = ["Flag", "directions", "quick_flags", "unidentified"]
 
@@ -49,7 +50,7 @@ def _poor_emulator(model: CalibrationModel, samples: Tensor, tables: Tables) -> 
     if (emulator := model.emulator).exact:
         return
     measured, x, theta = (
-        whole[:: -(-len(whole) // most)]
+        whole[even_share(len(whole), most)]
         for whole, most in (
             (tables.y.isfinite().any(0).nonzero()[:, 0], _RESPONSES),
             (emulator.input_space.to_unit(tables.x), _SETTINGS),

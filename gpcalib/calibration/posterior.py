@@ -25,11 +25,11 @@ from gpcalib.data.names import Names, check_choice, check_count, listing, locate
 from gpcalib.data.tables import TableLike
 from gpcalib.model.calibration_model import CalibrationModel
 from gpcalib.model.conditional import QUANTITIES
+from gpcalib.model.correlations import response_correlations
 from gpcalib.model.likelihood import Likelihood
 from gpcalib.model.logs.condensing import Condensed, LearnedNoise
 from gpcalib.model.measurements import Measurements, Readings, Tables
 from gpcalib.model.priors import Values
-from gpcalib.model.summaries import response_correlations
 from gpcalib.numerics.random import resolve_seed, seeded
 from gpcalib.plots.types import Panels
 from gpcalib.samplers.adaptive import SamplerRecord
@@ -205,7 +205,7 @@ class Posterior(Tabular):
         Args:
             experiments: a label for each measured row, which colours the plot.
         """
-        thetas = self.mean, self.best_fit(draws=_QUICK_DRAWS).theta
+        thetas = self.mean, self.best_fit().theta
         return misfit_of(
             self.predictor(_QUICK_DRAWS), self.tables, self.experiments(experiments), thetas
         )

@@ -15,10 +15,12 @@ from gpcalib.data.display import Tabular
 from gpcalib.data.experiments import Experiments, Labels, conditions
 from gpcalib.data.names import listing
 from gpcalib.diagnostics.agreement import Agreement
-from gpcalib.diagnostics.conflict import conflict
+from gpcalib.diagnostics.residuals import residual_test
 from gpcalib.diagnostics.shifts import shifts
 from gpcalib.diagnostics.similarity import posterior_similarity
 from gpcalib.diagnostics.sources import SOURCES, sources_of
+from gpcalib.numerics.gaussian import Gaussian
+from gpcalib.numerics.linalg import correlation_of, eye_like
 from gpcalib.numerics.random import resolve_seed
 
 __all__ = ["UNSEEN", "Check", "check"]
@@ -62,7 +64,7 @@ class Check(Tabular):
         self.directions, self.direction_sd = directions(model, posterior.samples)
         self.trade_offs = _trade_offs(model.scaled(posterior.covariance), self.parameters)
         self.shares, self.halved, axes, sds = sources_of(posterior)
-        self.conflict_p, reason = conflict(posterior)
+        self.conflict_p, reason = residual_test(posterior)
         self.held_out, found, noise = None, [], reason * (self.conflict_p < _CONFLICT_P)
         if not model.varying:
             agreement = Agreement(posterior, _at_least_two(posterior, experiments))
@@ -209,8 +211,10 @@ def _at_least_two(posterior: Posterior, stated: Labels) -> Experiments:
 
 def _trade_offs(covariance: Tensor, names: tuple[str, ...]) -> dict[str, list[str]]:
     """Where the others nearly determine a parameter, those with the largest part in that."""
-    sd = covariance.diagonal().sqrt()
-    precision = torch.linalg.inv(covariance / sd[:, None] / sd + 1e-10 * torch.eye(len(sd)).to(sd))
+    identity = eye_like(covariance)
+    precision = Gaussian(covariance[0], correlation_of(covariance) + 1e-10 * identity).solve(
+        identity
+    )
     explained = 1 - 1 / precision.diagonal()
     weights = (precision - precision.diagonal().diag()).abs()
     strong = (weights >= 0.5 * weights.amax(-1, keepdim=True)) & (explained > _TRADE_OFF**2)[

@@ -17,6 +17,7 @@ from gpcalib.model.likelihood import Likelihood, add_covariances
 from gpcalib.model.priors import Values
 from gpcalib.numerics.batching import in_chunks
 from gpcalib.numerics.gaussian import Gaussian
+from gpcalib.numerics.random import even_share
 from gpcalib.planning.screen.linearised import UncertainMean
 
 __all__ = ["Linear", "Singly", "linearise", "singly"]
@@ -55,8 +56,7 @@ def singly(posterior: Posterior, most: int) -> Singly:
     """Of more than `most`, an even share. A long log's have the noise that was learned from it."""
     (x, y, noise_sd, stated), emulator = posterior.tables, posterior.model.emulator
     row, response = y.isfinite().nonzero().mT
-    # By response, so that a stride cannot keep step with the columns and miss some.
-    kept = response.argsort(stable=True)[:: -(-len(row) // most)]
+    kept = torch.from_numpy(even_share(len(row), most)).to(row)
     turn = occurrence(distinct_rows(x)[1])[row[kept]]
     row, response, unit = row[kept], response[kept], emulator.scale[response[kept]]
     covariance = y.new_zeros(len(row), len(row)) if stated is None else stated[kept[:, None], kept]
@@ -101,8 +101,9 @@ def linearise(
     def about(own: Values) -> Linear:
         grid = likelihood.emulate(own["theta"])
         mean = layout.read(likelihood.mean(own, grid))[:, 0, order]
-        per_sd = model.free_sd / model.local.reach(grid.theta)[..., model.free]
-        slopes = layout.read(model.local.slopes(grid))[:, :, 0, order].mT * per_sd.unsqueeze(-2)
+        slopes = layout.read(model.local.slopes(grid))[:, :, 0, order].mT.nan_to_num(
+            0, 0, 0
+        ) * model.sd_over_range(grid.theta)
         cells = layout.cells, layout.cells
         discrepancy = add_covariances(flaws, own, grid, *cells)
         noise = likelihood.errors(own, grid, layout) - discrepancy
@@ -127,7 +128,7 @@ def linearise(
         noise = noise / growth.unsqueeze(-1) / growth.unsqueeze(-2)
         return Linear(
             residual + (slopes @ back)[..., 0],
-            slopes.nan_to_num(0, 0, 0),
+            slopes,
             noise,
             emulated,
             discrepancy,

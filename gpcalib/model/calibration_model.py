@@ -308,6 +308,10 @@ class CalibrationModel(Tabular):
         """The prior's sd of each uncertain parameter."""
         return self.prior_covariance.diagonal()[self.free].sqrt()
 
+    def sd_over_range(self, theta: Tensor) -> Tensor:
+        """`... x 1 x r`, which turns the `local` slopes into slopes for each of the prior's sds."""
+        return (self.free_sd / self.local.reach(theta)[..., self.free]).unsqueeze(-2)
+
     def scaled(self, covariance: Tensor) -> Tensor:
         """A covariance of the uncertain parameters alone, in units of the prior's sds."""
         return covariance[..., self.free, :][..., self.free] / self.free_sd[:, None] / self.free_sd

@@ -10,7 +10,7 @@ from torch import Tensor
 from gpcalib.emulation.base import Moments
 from gpcalib.kernels.kronecker import Cells, take
 from gpcalib.numerics.gaussian import Gaussian
-from gpcalib.numerics.linalg import LOG_TWO_PI
+from gpcalib.numerics.linalg import LOG_TWO_PI, correlation_of
 
 __all__ = ["Design", "Layout", "check_side", "lay_out"]
 
@@ -90,8 +90,7 @@ class Design(NamedTuple):
 
 
 def _correlations(covariance: Tensor) -> Tensor:
-    sd = covariance.diagonal().sqrt()
-    return (covariance / sd[:, None] / sd).nan_to_num().fill_diagonal_(0)
+    return correlation_of(covariance).nan_to_num().fill_diagonal_(0)
 
 
 class Layout(NamedTuple):

@@ -9,6 +9,7 @@ __all__ = [
     "LOG2_E",
     "LOG_TWO_PI",
     "cholesky",
+    "correlation_of",
     "covariance_of",
     "eye_like",
     "half_log_det",
@@ -102,6 +103,11 @@ def principal_components(rows: Tensor, most: int) -> tuple[Tensor, Tensor]:
         torch.nn.functional.normalize(vectors.mT @ rows, eps=1e-300) if is_wide else vectors.mT
     )
     return rows @ directions.mT, directions
+
+
+def correlation_of(covariance: Tensor) -> Tensor:
+    sd = covariance.diagonal(dim1=-2, dim2=-1).sqrt()
+    return covariance / sd.unsqueeze(-1) / sd.unsqueeze(-2)
 
 
 def covariance_of(points: Tensor) -> Tensor:

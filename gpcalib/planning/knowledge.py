@@ -7,10 +7,10 @@ from torch import Tensor
 
 from gpcalib.calibration.posterior import Posterior
 from gpcalib.data.names import Names, locate
+from gpcalib.model.assumptions import assumptions
 from gpcalib.model.calibration_model import CalibrationModel
 from gpcalib.model.design import Design
 from gpcalib.model.priors import Values
-from gpcalib.model.summaries import assumptions
 from gpcalib.numerics.random import Stream
 
 __all__ = ["TILT", "Knowledge", "ModelOrPosterior", "Subset"]

@@ -15,7 +15,8 @@ from gpcalib.data.experiments import along
 from gpcalib.diagnostics.checks import UNSEEN, Check, check
 from gpcalib.emulation.curves.emulator import CurveEmulator
 from gpcalib.emulation.gp.fitted import FittedEmulator
-from gpcalib.model.summaries import assumptions
+from gpcalib.model.assumptions import assumptions
+from gpcalib.numerics.random import even_share
 from gpcalib.planning.choose.front import Front
 from gpcalib.planning.choose.ranking import Ranking, Selection, in_words
 from gpcalib.planning.choose.settings import Plan
@@ -124,7 +125,7 @@ def _sweeps(posterior: Posterior) -> pd.DataFrame | None:
     conditions = x.index_fill(-1, torch.tensor(swept, device=x.device), 0).unique(dim=0)
     if len(conditions) > _MOST_CURVES or space.names[swept] in space.levels:
         x = x.unique(dim=0)
-        return frame_of(x[:: -(-len(x) // (_MOST_CURVES * _POINTS))], space.names, space.levels)
+        return frame_of(x[even_share(len(x), _MOST_CURVES * _POINTS)], space.names, space.levels)
     ends = space.to_unit(x)[:, swept].aminmax()
     unit = space.to_unit(x[:1]).repeat(_POINTS, 1)
     unit[:, swept] = torch.linspace(ends.min, ends.max, _POINTS, dtype=x.dtype).to(x)
@@ -144,7 +145,7 @@ def _of_campaign(campaign: Campaign) -> Contents:
 
 @contents_of.register
 def _of_forecast(forecast: Forecast) -> Contents:
-    table = forecast.to_frame().query("prior_sd > 0")
+    table = forecast.uncertain
     answer = [
         f"Expect to know {row.Index} to ± {_rounded(row.sd, row.sd)} (one sd), "
         f"against ± {_rounded(row.prior_sd, row.prior_sd)} under the prior."

@@ -131,6 +131,7 @@ def test_a_ridge_is_named_even_where_the_priors_corner_shortens_it():
     for total in (1.0, 0.4):
         found = checked(model, None, [total, 0.5])
         assert found.identified == {"a": False, "b": False, "c": True}
+        assert found.direction_sd[0] > 5 * found.direction_sd[1]
         assert found.trade_offs == {"a": ["b"], "b": ["a"], "c": []}
         close(found.directions[:, 0].abs(), [0.5**0.5, 0.5**0.5, 0], 0.03)
 
@@ -153,3 +154,17 @@ def test_dependence_on_the_discrepancy_prior_is_measured_on_request():
     stated = {"prior": Normal(0.0, 1.0), "noise_sd": 0.01, "discrepancy": gc.Discrepancy(sd=0.5)}
     found = checked(function_model(lambda x, t: t, {"t": (-4, 4)}, ["y"], **stated), None, [2.0])
     assert float(found.shift) == pytest.approx((2 / 1.25 - 2 / 3.25) / 0.2**0.5, abs=0.35)
+    assert float(found.at_bound) == pytest.approx(0.46, abs=0.08)  # N(1.6, 0.2) beyond 1.645
+
+
+def test_interleaved_experiments_are_all_held_out():
+    ranges = {"x": (0, 1), "c": (0, 1)}
+    model = function_model(
+        lambda x, t: t * x.sum(-1, True), {"t": (0, 1)}, ["y"], ranges, noise_sd=0.1
+    )
+    x = pd.DataFrame({"x": np.linspace(0, 1, 300)}).merge(pd.DataFrame({"c": [0, 1]}), how="cross")
+    y = 0.5 * x.sum(axis=1).to_numpy() + np.random.default_rng(0).normal(0, 0.1, 600)
+    found = checked(model, x, y)
+    assert found.held_out["readings"].min() > 150
+    assert list(found.held_out.index.unique("experiment")) == ["c = 0", "c = 1"]
+    assert np.isnan(found.angle)

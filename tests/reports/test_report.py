@@ -59,7 +59,7 @@ def test_a_page_stands_alone_and_keeps_names_as_text(model, kind, tmp_path):
     assert "img" in page.tags
     assert all(link.startswith("data:") for link in page.links)
     order = (
-        "Figures.*Checks.*Assumptions.*Uniform with.*taken to be exact.*gpcalib 0.*The seed was 7"
+        "Figures.*Checks.*Assumptions.*Uniform, with.*taken to be exact.*gpcalib 0.*The seed was 7"
     )
     assert re.search(order, page.text, re.DOTALL)
     answer = page.text.split("Figures")[0]

@@ -92,7 +92,7 @@ class Ranking(Tabular):
             row: dict[str, Any] = {self.column: entry.chosen}
             row |= {} if entry.cost is None else {"cost": entry.cost}
             row |= {"criterion": entry.value, "stderr": entry.stderr, "tied": entry.tied}
-            audit = forecast.to_frame().query("prior_sd > 0")
+            audit = forecast.uncertain
             for column in ("sd", "rmse", "coverage"):
                 row |= {f"{column}[{name}]": value for name, value in audit[column].items()}
             rows.append(row | {"screen": entry.screen, "replicates": forecast.replicates})
@@ -104,7 +104,7 @@ class Ranking(Tabular):
         value, stderr, label = self.in_users_terms(entries)
         notes = []
         for entry, own in zip(entries, value, strict=True):
-            sds = entry.forecast.to_frame().query("prior_sd > 0")["sd"]
+            sds = entry.forecast.uncertain["sd"]
             sds[:] = own if self._lone_parameter else sds
             words = [f"{name} to ± {float(f'{sd:.2g}'):g}" for name, sd in sds.items()] * (
                 len(sds) <= _MOST_NAMED
@@ -118,7 +118,7 @@ class Ranking(Tabular):
     @property
     def _lone_parameter(self) -> dict[str, float] | None:
         """Its prior's sd, if the criterion is simply the variance of the only parameter."""
-        sds = self.entries[0].forecast.to_frame().query("prior_sd > 0")["prior_sd"]
+        sds = self.entries[0].forecast.uncertain["prior_sd"]
         return sds.to_dict() if len(sds) == 1 and self.criterion in _OF_VARIANCES else None
 
     def in_users_terms(self, entries: Sequence[Entry]) -> tuple[np.ndarray, np.ndarray, str]:
@@ -168,7 +168,7 @@ class Selection(Ranking):
         return self.measurements
 
     def _caption(self) -> str:
-        sds = self.forecast.to_frame().query("prior_sd > 0")["sd"]
+        sds = self.forecast.uncertain["sd"]
         expected = ", ".join(f"{name} ± {sd:.3g}" for name, sd in sds.items())
         price = "" if (cost := self.entries[0].cost) is None else f", at a cost of {cost:g}"
         return f"Measure these{price}, and expect {expected}"

@@ -33,8 +33,7 @@ class Control:
     def covariance(self, grid: Grid, gaussian: Gaussian) -> Tensor:
         """`... x r x r`, where the likelihood's own parts are at hand."""
         model = self.likelihood.model
-        per_sd = model.free_sd / model.local.reach(grid.theta)[..., model.free]
-        white = self.likelihood.white_slopes(grid, gaussian) * per_sd.unsqueeze(-2)
+        white = self.likelihood.white_slopes(grid, gaussian) * model.sd_over_range(grid.theta)
         return updated_covariance(self.root, white)
 
     def over_the_prior(

@@ -76,6 +76,11 @@ class Forecast(Tabular):
         index = pd.Index(self.parameters, name="parameter")
         return pd.DataFrame({name: getattr(self, name).tolist() for name in names}, index)
 
+    @property
+    def uncertain(self) -> pd.DataFrame:
+        """The same, without any parameters that are held fixed."""
+        return self.to_frame().query("prior_sd > 0")
+
     def plot(self, axes: "Panels | None" = None) -> np.ndarray:
         """A histogram of the replicates' posterior sds, for each uncertain parameter."""
         shown = self.prior_sd.nonzero().flatten().tolist()

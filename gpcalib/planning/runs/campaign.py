@@ -154,7 +154,7 @@ def run_and_calibrate(
             raise ValueError(
                 f"simulator failed in every run, first with {reason}{hint * bool(space.levels)}"
             )
-        if len(journal.values) < max(first, usual) // 2 and count + 1 < runs:
+        if len(journal.values) < max(first, _FEWEST) // 2 and count + 1 < runs:
             plan(design(runs=min(first, runs - count), seed=seed + count))
             return None
         model, own = study.model(journal), substream(seed, count)

@@ -3,7 +3,7 @@
 import pickle
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor, as_completed
+from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor, as_completed
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -82,9 +82,15 @@ def make_runs(
                 on_run()
             else:
                 _together(job, journal, group, executor, on_run)
-        except KeyboardInterrupt:
-            journal.write(stopped=group)
+        except BaseException as error:
+            if not isinstance(error, SystemExit) and not _is_death(error):
+                journal.write(stopped=group)
             raise
+
+
+def _is_death(error: BaseException) -> bool:
+    """Of a worker: the standard pools' way of saying so, or Dask's."""
+    return isinstance(error, BrokenExecutor) or type(error).__name__ == "KilledWorker"
 
 
 def _together(

@@ -18,7 +18,7 @@ class Journal:
         points: every run that was planned, with its inputs and parameters in the user's units.
         values, errors: what each finished run gave, or why it failed, by its number.
         shares: the emulator's share of θ's variance, by the number of runs behind it.
-        deaths: how often each unfinished run was started, and not stopped by Ctrl-C.
+        deaths: how often each unfinished run was started, and its process died.
     """
 
     def __init__(self, path: str | os.PathLike[str] | None, header: dict[str, Any]) -> None:
@@ -80,4 +80,7 @@ class Journal:
             self.errors[record["run"]] = record["error"]
             self.values.pop(record["run"], None)  # if they were refused afterwards
         else:
+            # Another share for the same runs means other measurements, which earlier ones lacked.
+            if abs(self.shares.get(record["runs"], record["share"]) - record["share"]) > 1e-6:
+                self.shares.clear()
             self.shares[record["runs"]] = record["share"]

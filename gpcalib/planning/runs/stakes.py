@@ -64,8 +64,7 @@ def stakes_of(knowledge: Knowledge, design: Design, seed: int) -> Stakes:
 def _doubts(likelihood: Likelihood, values: Values) -> list[Doubt]:
     model, layout, grid = likelihood.model, likelihood.layout, likelihood.simulate(values["theta"])
     exact = Gaussian(layout.read(grid.simulated), likelihood.errors(values, grid, layout))
-    per_sd = model.free_sd / model.local.reach(grid.theta)[..., model.free]
-    white = likelihood.white_slopes(grid, exact) * per_sd.unsqueeze(-2)
+    white = likelihood.white_slopes(grid, exact) * model.sd_over_range(grid.theta)
     covariance = updated_covariance(psd_root(model.scaled(model.prior_covariance)), white)
     pull, precision = exact.unwhiten(white.unsqueeze(-3)), exact.solve(eye_like(exact.covariance))
     weight = (

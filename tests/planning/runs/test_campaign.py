@@ -182,3 +182,11 @@ def test_levels_keep_their_labels_beside_a_coarse_grid_and_failure_codes():
 )
 def test_results_are_read_by_name_or_refused(found, points, expected):
     assert Job(lambda x, theta: found, 0, ["a", "b"], points).run([0]).get("values") == expected
+
+
+def test_an_executor_that_refuses_the_work_fails_no_run(tmp_path):
+    (executor := ThreadPoolExecutor(1)).shutdown()
+    for _ in range(5):
+        with pytest.raises(RuntimeError, match="after shutdown"):
+            loop(runs=10, path=tmp_path / "runs", executor=executor)
+    assert '"error"' not in (tmp_path / "runs").read_text()

@@ -1,4 +1,4 @@
-"""Do the measurements conflict with the model?"""
+"""Are the residuals, or the sds that absorb them, larger than the model expects?"""
 
 import torch
 from torch import Tensor
@@ -9,13 +9,13 @@ from gpcalib.model.likelihood import Likelihood
 from gpcalib.model.priors import Values
 from gpcalib.numerics.batching import in_chunks
 
-__all__ = ["conflict"]
+__all__ = ["residual_test"]
 
 _DRAWS, _PRIOR_DRAWS = 400, 4096
 
 
 @torch.no_grad()
-def conflict(posterior: Posterior) -> tuple[float, str]:
+def residual_test(posterior: Posterior) -> tuple[float, str]:
     """A p-value with Bonferroni's correction, and what its smallest term means.
 
     A misfit shows in the residuals if the hyperparameters are fixed. If they are uncertain they
