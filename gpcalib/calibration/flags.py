@@ -123,6 +123,6 @@ def unidentified(
     yield Flag(
         "unidentified",
         f"the measurements say little about {what}",
-        "Narrow the prior, or seek a better response by gc.select_responses(posterior, x, size=1).",
+        "Narrow the prior, or let gc.select_measurements seek other settings or responses.",
         tuple(names),
     )

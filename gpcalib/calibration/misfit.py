@@ -1,5 +1,6 @@
 """How far the measurements lie from reality, and from the simulator on its own."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import compress
 
@@ -58,11 +59,15 @@ class Misfit(Tabular):
 
 
 def misfit_of(
-    predictor: Predictor, tables: Tables, experiments: Experiments, thetas: tuple[Tensor, Tensor]
+    predictor: Predictor,
+    tables: Tables,
+    experiments: Experiments,
+    fitted: Callable[[np.ndarray], Tensor],
+    thetas: tuple[Tensor, Tensor],
 ) -> Misfit:
     rows, model = even_share(len(tables.x), _MOST_ROWS), predictor.model
     x, y = tables.x[rows], tables.y[rows]
-    reality = predictor.marginals(x, "reality", 0.5)[0]
+    reality = fitted(rows)
     fits, kept = (
         [reality, *(predictor.simulated(x, theta) for theta in thetas)],
         y.isfinite().any(0),

@@ -3,6 +3,7 @@
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from gpcalib.calibration.population import PopulationProgram
 from gpcalib.calibration.posterior import Estimates, Posterior
 from gpcalib.calibration.prediction import Prediction, Predictor
 from gpcalib.data.categories import label_of
+from gpcalib.data.experiments import Experiments, Labels
 from gpcalib.data.names import locate
 from gpcalib.data.tables import TableLike
 from gpcalib.model.calibration_model import CalibrationModel
@@ -26,6 +28,8 @@ from gpcalib.numerics.random import Stream, sobol_normal
 from gpcalib.samplers.adaptive import SamplerRecord
 
 __all__ = ["PopulationPosterior"]
+
+_MISFIT_DRAWS = 32
 
 
 class PopulationPosterior(Posterior):
@@ -114,6 +118,27 @@ class PopulationPosterior(Posterior):
             own = self.membership.of_row == self.specimens.index(label_of(specimen))
             shown = shown._replace(x=shown.x[own], y=shown.y[own])
         return self._prediction(predictor, x, quantity, level, shown)
+
+    def experiments(self, stated: Labels = None) -> Experiments:
+        if stated is not None:
+            return super().experiments(stated)
+        return Experiments(self.membership.of_row.cpu().numpy(), list(self.specimens))
+
+    def _typical(self, draws: int) -> Predictor:
+        """Of a specimen at the population's centre."""
+        found = self.predictor(draws)
+        return found.at(found.draws | {"scores": 0 * found.draws["scores"]})
+
+    def _fitted(self, rows: np.ndarray) -> Tensor:
+        """Each row with its own specimen's θ."""
+        x, specimen = self.tables.x[rows], self.membership.of_row[rows]
+        found = x.new_empty(len(x), len(self.model.responses))
+        for number in specimen.unique().tolist():
+            predictor = self.predictor(_MISFIT_DRAWS, self.specimens[number])
+            found[specimen == number] = predictor.marginals(x[specimen == number], "reality", 0.5)[
+                0
+            ]
+        return found
 
     def program(self, model: CalibrationModel) -> PopulationProgram:
         return PopulationProgram(model, self.tables, self.membership)

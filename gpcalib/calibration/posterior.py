@@ -197,7 +197,7 @@ class Posterior(Tabular):
             x, responses: where the simulator should be good; by default, where you measured. Of
                 over 256 values, an even share is used.
         """
-        return best_fit(self.predictor(draws), self.tables, x, responses, resolve_seed(seed))
+        return best_fit(self._typical(draws), self.tables, x, responses, resolve_seed(seed))
 
     def misfit(self, *, experiments: Labels = None) -> Misfit:
         """The residuals from reality and from the simulator alone, at up to 1000 of the rows.
@@ -206,9 +206,15 @@ class Posterior(Tabular):
             experiments: a label for each measured row, which colours the plot.
         """
         thetas = self.mean, self.best_fit().theta
-        return misfit_of(
-            self.predictor(_QUICK_DRAWS), self.tables, self.experiments(experiments), thetas
-        )
+        grouped = self.experiments(experiments)
+        return misfit_of(self._typical(2), self.tables, grouped, self._fitted, thetas)
+
+    def _typical(self, draws: int) -> Predictor:
+        return self.predictor(draws)
+
+    def _fitted(self, rows: np.ndarray) -> Tensor:
+        """Reality's mean at some measured rows."""
+        return self.predictor(_QUICK_DRAWS).marginals(self.tables.x[rows], "reality", 0.5)[0]
 
     def reality(self, *, draws: int = 128) -> Reality:
         """The real system as a BoTorch `Model` over x, for optimising it."""
@@ -246,7 +252,8 @@ class Posterior(Tabular):
         cells = [label_of(cell) for cell in np.ravel(np.asarray(stated))]
         if len(cells) != len(x) or None in cells:
             raise ValueError(
-                f"experiments must hold a label for each of the {len(x)} measured rows"
+                f"experiments must hold a label for each of the {len(x)} measured rows, "
+                "as table[column] does"
             )
         of_row, labels = pd.factorize(np.array(cells, dtype=object))
         return Experiments(of_row, list(labels))
@@ -274,7 +281,7 @@ class Posterior(Tabular):
             locate(names if responses is None else responses, names, "responses", "response")
         )
         if not 1 < len(shown) <= _MOST_CORRELATED:
-            raise ValueError(f"responses must name from 2 to {_MOST_CORRELATED}")
+            raise ValueError(f"this plot takes 2 to {_MOST_CORRELATED} responses, not {len(shown)}")
         found = response_correlations(self.model, self.thinned(_QUICK_DRAWS), shown)
         matrices = {name: matrix.cpu().numpy() for name, matrix in found.items()}
         return plots.correlations(matrices, [names[j] for j in shown], axes)

@@ -71,7 +71,7 @@ class Prediction(Tabular):
     def plot(self, axes: "Panels | None" = None, *, along: str | None = None) -> np.ndarray:
         """Bands against the measurements, one axes for each response.
 
-        The horizontal axis is the input `along`, by default the one with the most distinct values.
+        The horizontal axis is the input `along`, by default the one that the settings sweep.
         Each set of the other inputs gets a colour, and shows the measurements that were made there.
         """
         places, others, axis = horizontal(self.x, self.inputs, self.levels, self.bounds, along)

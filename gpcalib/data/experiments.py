@@ -20,8 +20,12 @@ class Experiments(NamedTuple):
 
 
 def along(x: np.ndarray) -> int:
-    """The input with the most distinct values, which an experiment is taken to sweep."""
-    return int(np.argmax([len(np.unique(values)) for values in x.T]))
+    """The input that experiments sweep: it leaves the fewest sets of the other inputs."""
+
+    def merit(column: int) -> tuple[int, int]:
+        return -len(np.unique(np.delete(x, column, 1), axis=0)), len(np.unique(x[:, column]))
+
+    return max(range(x.shape[1]), key=merit)
 
 
 def conditions(x: np.ndarray, names: Sequence[str], levels: Levels) -> Experiments:

@@ -31,6 +31,7 @@ _CONFLICT_P, _EXCESS_NOISE = 0.02, 4.0  # the second in nats
 _TRADE_OFF = 0.9  # multiple correlation
 _EDGE = 0.05
 _NO_SLOPE = 0.95  # of the prior's sd, left along a ridge that only the prior's ends cut short
+_MISPLACING, _NO_GAIN = ("noise", "scatter"), 0.95
 _ADVICE = {
     "noise": "measure more, as gc.select_measurements(posterior, candidates, size=...) advises",
     "emulator": "run the simulator at gc.next_runs(posterior, count)",
@@ -45,7 +46,8 @@ class Check(Tabular):
     Attributes:
         flags: what was found to be wrong, each with a `kind`, `words` and a `remedy`.
         shares: of each variance, the parts from the noise, the emulator and the discrepancy.
-        halved: the factor on each interval's width, if one of those three were halved.
+        narrowed: the factor on each interval's width if the noise were halved, the emulator made
+            exact, or the discrepancy halved.
         contraction: 1 − posterior variance / prior variance.
         directions: columns are combinations of the parameters, in prior sds, worst known first.
         direction_sd: the posterior sd along each direction, as a share of the prior's.
@@ -63,7 +65,7 @@ class Check(Tabular):
         self.contraction = posterior.contraction[model.free]
         self.directions, self.direction_sd = directions(model, posterior.samples)
         self.trade_offs = _trade_offs(model.scaled(posterior.covariance), self.parameters)
-        self.shares, self.halved, axes, sds = sources_of(posterior)
+        self.shares, self.narrowed, axes, sds = sources_of(posterior)
         self.conflict_p, reason = residual_test(posterior)
         self.held_out, found, noise = None, [], reason * (self.conflict_p < _CONFLICT_P)
         if not model.varying:
@@ -73,7 +75,7 @@ class Check(Tabular):
                 [*agreement.scatter(), *agreement.conflict()],
             )
             if agreement.excess_noise() > _EXCESS_NOISE:
-                noise = "the misfit is as rough as noise, but larger than the noise"
+                noise = "the misfit is too rough for the discrepancy, and too large for the noise"
         # Either of those would explain residuals that are too large.
         self.flags = [*posterior.flags, *(found or self._noise(noise))]
         if all(flag.kind != "unidentified" for flag in self.flags):
@@ -81,7 +83,11 @@ class Check(Tabular):
 
     def _noise(self, reason: str) -> Iterator[Flag]:
         if reason:
-            remedy = "Look at posterior.misfit().plot(), and allow more noise or discrepancy."
+            remedy = (
+                "Look at posterior.misfit().plot(). If the simulator goes wrong in one region, "
+                "say so by gc.Discrepancy(scale=...). Raise noise_sd only if you doubt it, since "
+                "that can hide a flaw."
+            )
             yield Flag(
                 "noise", f"the data conflict with the model, as {reason}", remedy, self.parameters
             )
@@ -89,7 +95,9 @@ class Check(Tabular):
     @property
     def limited_by(self) -> dict[str, str]:
         """For each parameter, the source that it would pay most to lessen."""
-        return {n: SOURCES[i] for n, i in zip(self.parameters, self.halved.argmin(-1), strict=True)}
+        return {
+            n: SOURCES[i] for n, i in zip(self.parameters, self.narrowed.argmin(-1), strict=True)
+        }
 
     @property
     def concerns(self) -> dict[str, list[str]]:
@@ -98,6 +106,7 @@ class Check(Tabular):
 
     @property
     def identified(self) -> dict[str, bool]:
+        """Whether no flag puts each parameter in doubt, however narrow its interval."""
         return {name: not concerns for name, concerns in self.concerns.items()}
 
     @cached_property
@@ -124,17 +133,13 @@ class Check(Tabular):
 
     def advice(self, name: str) -> str:
         """What would narrow one parameter's interval the most, and the call that does it."""
-        source = self.limited_by[name]
-        gain = 1 - float(self.halved[self.parameters.index(name)].min())
-        action = (
-            _FOR_SPECIMENS
-            if source == "noise" and self._given[0].model.varying
-            else _ADVICE[source]
-        )
-        return (
-            f"The {source} limits it most: halving that would narrow it by about {gain:.0%}. "
-            f"So {action}."
-        )
+        source, action = self.limited_by[name], _ADVICE[self.limited_by[name]]
+        if source == "noise" and self._given[0].model.varying:
+            source, action = "noise, with the scatter between specimens,", _FOR_SPECIMENS
+        gain = 1 - float(self.narrowed[self.parameters.index(name)].min())
+        change = "removing" if source == "emulator" else "halving"
+        effect = f"{change} that would narrow it by about {gain:.0%}"
+        return f"The {source} limits it most: {effect}. So {action}."
 
     def verdict(self, name: str) -> str:
         """One parameter's result in plain words."""
@@ -143,17 +148,25 @@ class Check(Tabular):
         return words + (f" It trades off against {listing(partners)}." if partners else "")
 
     def sentences(self) -> list[str]:
-        """Each flag with its remedy, and then the advice for each parameter that one leaves."""
+        """Each flag with its remedy, and then the rest of what was found."""
         found = [f"{flag.words[0].upper()}{flag.words[1:]}. {flag.remedy}" for flag in self.flags]
-        vague = {
-            name for flag in self.flags if flag.kind == "unidentified" for name in flag.parameters
-        }
-        advice = [
-            f"{name}: {self.advice(name)}"
-            for name in self.parameters
-            if name not in vague or self.halved[self.parameters.index(name)].min() < 0.9
-        ]
-        return [*(found or ["Nothing was found to be wrong."]), *advice, UNSEEN]
+        found = found or ["Nothing was found to be wrong."]
+        if self._given[0].method == "modular":
+            found.append("The modular method's intervals are too narrow; prefer the default.")
+        if (table := self.held_out) is not None:
+            covered = np.average(table["coverage"], weights=table["readings"])
+            found.append(
+                f"Of the readings held out in turn, {covered:.0%} lay in their 95% intervals."
+            )
+        # Narrowing an interval is no use while it may be in the wrong place.
+        if not any(flag.kind in _MISPLACING for flag in self.flags):
+            gaining = (
+                n
+                for n, own in zip(self.parameters, self.narrowed, strict=True)
+                if own.min() < _NO_GAIN
+            )
+            found += [f"{name}: {self.advice(name)}" for name in gaining]
+        return [*found, UNSEEN]
 
     def to_frame(self) -> pd.DataFrame:
         """One row for each uncertain parameter."""
@@ -192,8 +205,8 @@ def check(
     residuals that conflict with the noise. docs/mathematics.md gives each rule.
 
     Args:
-        experiments: a label for each measured row. By default an experiment is one sweep of the
-            input with the most values; if there is only one sweep, each row is held out in turn.
+        experiments: a label for each measured row. By default an experiment is one sweep of one
+            input; if there is only one sweep, each row is held out in turn.
         seed, progress: for the figures that are found only when read, `shift` and `angle`.
     """
     if not isinstance(posterior, Posterior):

@@ -17,6 +17,8 @@ from gpcalib.planning.screen.linearised import updated_covariance
 __all__ = ["SOURCES", "Sources", "sources_of"]
 
 SOURCES = "noise", "emulator", "discrepancy"
+# Of each variance. Well-placed runs remove nearly all of the emulator's; the others' sds halve.
+_CUTS = 0.75, 1.0, 0.75
 _MOST_READINGS = 800  # of a population
 
 
@@ -24,7 +26,7 @@ class Sources(NamedTuple):
     """The first two are `r x 3`, for the uncertain parameters and the `SOURCES`."""
 
     shares: Tensor  # of the variance, leaving aside what the prior still supplies
-    halved: Tensor  # the interval if that source's sd were halved, over the present one
+    narrowed: Tensor  # the interval once that source is cut, over the present one
     axes: Tensor  # columns are directions at a typical draw, in the prior's sds
     sds: Tensor  # along each, over the prior's, were the prior's ends not there to confine θ
 
@@ -53,18 +55,20 @@ def sources_of(posterior: Posterior) -> Sources:
     # Each draw counts as far as it moves the interval's end, so the wide ones count the most.
     sd, end = sd_of(covariance), _interval_end(sd_of(covariance))
     own = (own * ((-(end / sd).square() / 2).exp() / sd**3).unsqueeze(-1)).sum(0)
-    sds = [sd_of(solved(linear.errors - 0.75 * part)[0]) for part in parts]
+    sds = [
+        sd_of(solved(linear.errors - cut * part)[0]) for cut, part in zip(_CUTS, parts, strict=True)
+    ]
     sds[1] = sds[1][Stream(0, sd.device).resample(_unmasking(linear, root @ root), 4 * len(sd))]
-    halved = list(map(_interval_end, sds))
+    narrowed = list(map(_interval_end, sds))
     shares = own / own.sum(-1, keepdim=True).clamp_min(1e-300)
     variances, axes = torch.linalg.eigh(covariance)
     typical = variances[:, -1].median(0).indices
     sds = variances[typical].clamp_min(0).sqrt() / (root @ axes[typical]).norm(dim=0)
-    return Sources(shares, torch.stack(halved, -1) / end[:, None], axes[typical], sds)
+    return Sources(shares, torch.stack(narrowed, -1) / end[:, None], axes[typical], sds)
 
 
 def _unmasking(linear: Linear, prior: Tensor) -> Tensor:
-    """Each draw's log weight once the emulator's errors are halved, if δ is of its median size.
+    """Each draw's log weight once the emulator's errors are gone, if δ is of its median size.
 
     Those errors hide how small δ is, so a better emulator rules out the larger draws of it too.
     """
@@ -76,7 +80,7 @@ def _unmasking(linear: Linear, prior: Tensor) -> Tensor:
         misfit = gaussian.solve(change).diagonal(dim1=-2, dim2=-1).sum(-1)
         return -gaussian.half_log_det - misfit / 2
 
-    better = linear.errors - 0.75 * linear.emulator
+    better = linear.errors - linear.emulator
     return expected_log_density(better) - expected_log_density(linear.errors)
 
 

@@ -32,7 +32,12 @@ def assumptions(model: CalibrationModel) -> dict[str, str]:
 
     stated = model.priors["theta"].beliefs
     stated = [stated] * len(model.parameters) if isinstance(stated, Distribution) else stated
-    kinds = [type(each).__name__ for each in stated]
+    kinds = [type(each).__name__.replace("TransformedDistribution", "uncertain") for each in stated]
+    if not isinstance(given := model.stated["prior"], Distribution):
+        for i, name in enumerate(model.parameters):
+            is_unstated = given is None or (isinstance(given, Mapping) and name not in given)
+            if is_unstated and name in emulator.parameter_space.log:
+                kinds[i] = "log-uniform"
     spaces = emulator.input_space, emulator.parameter_space
     ranges = [
         f"{name} among {listing(space.levels[name])}"

@@ -1,6 +1,5 @@
 """How the responses move together, in the simulator and in δ."""
 
-
 import torch
 from torch import Tensor
 

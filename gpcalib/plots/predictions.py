@@ -1,6 +1,7 @@
 """Predictions and residuals against one input, with a colour for each experiment."""
 
 from collections.abc import Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from gpcalib.plots.canvas import ACCENT, MAIN, MUTED, legend, panels, plain
 __all__ = ["Axis", "Series", "bands", "residuals"]
 
 _MOST_COLOURS = 10
+_DECADES = 100  # the ratio from which positive bands go on a log scale
 
 
 class Axis(NamedTuple):
@@ -34,6 +36,10 @@ def _colours(experiments: Sequence[str], lone: str) -> list[str]:
     if 1 < len(experiments) <= _MOST_COLOURS:
         return [f"C{number}" for number in range(len(experiments))]
     return [lone] * len(experiments)
+
+
+def _key(colour: str, marker: str) -> Line2D:
+    return Line2D([], [], color=colour, marker=marker, ms=4, linestyle="")
 
 
 def _marks(count: int) -> dict[str, Any]:
@@ -104,14 +110,16 @@ def bands(
                 color=colour,
                 **_marks(len(own)),
             )
+        if 0 < _DECADES * predicted.values[..., j].min() < predicted.values[..., j].max():
+            ax.set_yscale("log")
     tone = MAIN if len(set(colours)) == 1 else "black"
-    key: dict[str, Any] = {label: Patch(color=tone, alpha=0.25)}
+    key: dict[str, Any] = {label: Patch(color=tone, alpha=0.25) if is_curve else _key(tone, "|")}
     if len(predicted.values) > 3:
-        key["simulator alone"] = Line2D([], [], color=tone, linestyle="--", linewidth=1)
-    if np.isfinite(measured.values).any():
-        key["measured"] = Line2D(
-            [], [], color=ACCENT if tone == MAIN else tone, marker="o", ms=3.5, linestyle=""
+        key["simulator alone"] = (
+            Line2D([], [], color=tone, ls="--", lw=1) if is_curve else _key(tone, "x")
         )
+    if np.isfinite(measured.values).any():
+        key["measured"] = _key(ACCENT if tone == MAIN else tone, "o")
     return _finish(axes, axis, names, key, experiments)
 
 
@@ -119,16 +127,14 @@ def residuals(
     found: Series, experiments: Sequence[str], axis: Axis, names: Sequence[str], axes: Any
 ) -> Any:
     """`found` holds the measurements less reality, and less the simulator alone."""
-    axes, colours = panels(axes, len(names)), _colours(experiments, MAIN)
-    for j, ax in enumerate(axes):
-        ax.axhline(0, color=MUTED, linewidth=1, zorder=0)
-        for number, colour in enumerate(colours):
+    axes, key = panels(axes, len(names)), {}
+    kinds = ("reality", "o", MAIN), ("simulator", "x", ACCENT)
+    for values, (words, marker, lone) in zip(found.values, kinds, strict=True):
+        colours = _colours(experiments, lone)
+        key[f"measured − {words}"] = _key(lone if len(set(colours)) == 1 else "black", marker)
+        for (j, ax), (number, colour) in product(enumerate(axes), enumerate(colours)):
             own = found.experiment == number
-            for values, marker in zip(found.values[:, own, j], "ox", strict=True):
-                ax.plot(found.along[own], values, marker, color=colour, **_marks(len(own)))
-    tone = MAIN if len(set(colours)) == 1 else "black"
-    key = {
-        f"measured − {words}": Line2D([], [], color=tone, marker=marker, ms=4, linestyle="")
-        for words, marker in (("reality", "o"), ("simulator", "x"))
-    }
+            ax.plot(found.along[own], values[own, j], marker, color=colour, **_marks(len(own)))
+    for ax in axes:
+        ax.axhline(0, color=MUTED, linewidth=1, zorder=0)
     return _finish(axes, axis, names, key, experiments)

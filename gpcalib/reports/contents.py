@@ -28,6 +28,7 @@ __all__ = ["Contents", "contents_of"]
 Exhibits = dict[str, pd.DataFrame | Callable[[], Any]]
 """Tables, and functions that draw plots, by their captions."""
 
+_FEW = 200  # replicates
 _MOST_PANELS, _MOST_PAIRED, _MOST_CURVES, _POINTS = 24, 6, 10, 40
 
 
@@ -67,6 +68,11 @@ def _of_posterior(posterior: Posterior) -> Contents:
         count = len(posterior.specimens)
         answer.append(f"Those are the means of the population from which {count} specimens came.")
     stated, tables = assumptions(model), posterior.tables
+    if posterior.method == "modular":
+        stated = {
+            t: words for t, words in stated.items() if t in ("Simulator", "Prior", "Constraint")
+        }
+        stated["Discrepancy and noise"] = "Both are stationary, and fixed at their likeliest sizes."
     if tables.noise_sd.isfinite().any() or tables.noise_covariance is not None:
         stated["Known errors"] = "Some or all of the readings came with their sds or covariance."
     sentences, count = found.sentences(), len(found.flags)
@@ -154,7 +160,8 @@ def _of_forecast(forecast: Forecast) -> Contents:
     findings = [
         f"The experiment was simulated and calibrated {forecast.replicates} times, with the truth "
         "known. The real error (rmse) should match the sd, and the coverage should be near 0.95.",
-        f"That tests the analysis, and not the assumptions. {UNSEEN}",
+        "With so few, both are rough. " * (forecast.replicates < _FEW)
+        + f"That tests the analysis, and not the assumptions. {UNSEEN}",
     ]
     spread: Exhibits = {
         "The forecast is an average. One experiment may come out anywhere here.": forecast.plot
@@ -192,7 +199,7 @@ def _of_ranking(ranking: Ranking) -> Contents:
     words += f" {len(ranking.tied) - 1} other choice(s) would do as well." * (len(ranking.tied) > 1)
     figures |= {
         "The best choices, with two standard errors.": ranking.plot,
-        "The same in full.": Ranking._shown(ranking),
+        "The same in full. A criterion is a variance, and so a square.": Ranking._shown(ranking),
     }
     return _with(best.forecast, words, figures)
 

@@ -178,7 +178,7 @@ def one_advice(name, seed):
 
 def advice(options):
     """Four readings in place of one; twice the runs; or half of the omitted physics mended."""
-    keys = [(name, seed) for seed in range(2 * options.seeds) for name in laws(options)]
+    keys = [(name, seed) for seed in range(2, 2 + 2 * options.seeds) for name in laws(options)]
     found = resumable(one_advice, keys, options, "advice")
     widths = found[["noise", "emulator", "discrepancy"]]
     followed = pd.Series([row[row["advice"]] for _, row in found.iterrows()])
@@ -197,6 +197,6 @@ if __name__ == "__main__":
     command_line(
         __doc__,
         {"flags": flags, "advice": advice},
-        seeds=(2, "for each law"),
+        seeds=(1, "for each law"),
         tuning=(0, "1 for the laws on which the thresholds were set"),
     )

@@ -17,6 +17,7 @@ from scripts.studies.varied import Problem
 ACCURACY = 0.15  # in the probability of any interval; the draws' own error makes about 0.06
 GROWTH, MOST_RUNS = 1.25, 800
 MOST_TIMES, DRAWS_TIMES = 5, 2  # the runs of `next_runs`, at which the other strategies give up
+EIGHT = Problem(8, d=1, r=8, m=16)
 
 
 def synthetic(r, m, folded=0.0):
@@ -27,6 +28,12 @@ def synthetic(r, m, folded=0.0):
 
     ranges = {f"t{i}": (0, 1) for i in range(r)}
     return Law(formula, "", "", {"x": (0, 1)}, ranges, problem.responses)
+
+
+def sixteen_responses(*columns):
+    """Of eight parameters, at one setting."""
+    theta = torch.stack(columns[:-1], -1)
+    return EIGHT.simulate(0.5 + 0 * theta[..., :1], theta).unbind(-1)
 
 
 def himmelblau(a, b, _):
@@ -42,9 +49,11 @@ PROBLEMS = {name: LAWS[name] for name in NAMED} | {
     "Himmelblau, up to four modes": Law(
         himmelblau, "", "", {}, {"a": (-5, 5), "b": (-5, 5)}, ["u", "v"]
     ),
-    "wave, two modes": Law(wave, "", "", {"x": (0, 1)}, {"w": (-6, 6), "a": (0.5, 2)}, ["y"]),
     "mirrored, two modes": synthetic(3, 3, folded=1),
-    "eight parameters": synthetic(8, 4),
+    "eight parameters": Law(
+        sixteen_responses, "", "", {}, {f"t{i}": (0, 1) for i in range(8)}, EIGHT.responses
+    ),
+    "wave, two modes": Law(wave, "", "", {"x": (0, 1)}, {"w": (-6, 6), "a": (0.5, 2)}, ["y"]),
 }
 
 
@@ -130,11 +139,11 @@ def one_loop(name, seed):
 
 def coverage(options):
     """The default loop on the laws that were set aside. Every other seed omits physics of 3%."""
-    keys = [(n, s) for s in range(options.seeds) for n, law in LAWS.items() if law.set_aside]
+    keys = [(n, s) for s in range(2 * options.seeds) for n, law in LAWS.items() if law.set_aside]
     found = resumable(one_loop, keys, options, "loops")
     averages = {"covered": "mean", "width": "median", "runs": "median", "converged": "mean"}
     show(found.groupby("by").agg(averages | {"key": "size", "seconds": "median"}))
 
 
 if __name__ == "__main__":
-    command_line(__doc__, {"savings": savings, "coverage": coverage}, seeds=(2, "for each problem"))
+    command_line(__doc__, {"savings": savings, "coverage": coverage}, seeds=(1, "for each problem"))

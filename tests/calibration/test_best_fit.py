@@ -42,3 +42,26 @@ def test_it_fits_where_the_physical_theta_does_not():
     assert misfit["simulator"] == pytest.approx(np.mean((y - 2 * np.exp(-x)) ** 2) ** 0.5, rel=0.03)
     held = gc.calibrate(model.replace(prior={"size": 2.0}), x, y, ess=100).best_fit()
     close(held.theta, [2, *least_squares(lambda t: 2 * np.exp(-t * x) - y, [1]).x], 0.002)
+
+
+def test_a_populations_is_at_its_centre_and_its_residuals_are_each_specimens_own():
+    rng, time, labels = (
+        np.random.default_rng(0),
+        np.tile([0.3, 0.6, 1.0], 8),
+        np.arange(8).repeat(3),
+    )
+    y = np.exp(-rng.normal(1, 0.2, 8)[labels] * time) + rng.normal(0, 0.003, 24)
+    stated = {"varying": "k", "noise_sd": 0.003}
+    model = function_model(
+        lambda x, t: (-t * x).exp(), {"k": (0.2, 2)}, ["y"], {"x": (0, 1)}, **stated
+    )
+    posterior = gc.calibrate(model, time, y, specimens=labels, ess=200)
+    close(posterior.best_fit().sd, posterior.sd, 0.25)
+    misfit = posterior.misfit()
+    assert misfit.experiments.labels == [*"01234567"]
+    assert (
+        misfit.to_frame().loc["y", "reality"]
+        < 0.004
+        < 0.02
+        < misfit.to_frame().loc["y", "simulator"]
+    )

@@ -46,7 +46,7 @@ def test_shares_and_gains_follow_the_closed_form(noise, sd, limit):
     for times in (0.5, 0.999):
         others = Linear(2, noise=noise * times, sd=sd), Linear(2, noise=noise, sd=sd * times)
         gains[times] = np.stack([np.diag(p.covariance(p.x, range(3))) / before for p in others], -1)
-    close(found.halved[:, [0, 2]], gains[0.5] ** 0.5, 1e-3)
+    close(found.narrowed[:, [0, 2]], gains[0.5] ** 0.5, 1e-3)
     close(
         found.shares[:, [0, 2]],
         (1 - gains[0.999]) / (1 - gains[0.999]).sum(-1, keepdims=True),
@@ -79,7 +79,12 @@ def test_each_experiment_is_predicted_from_the_others():
         ({"prior": Normal(0.0, 0.1)}, 0.5 * (X - 0.5), "edge", "upper end of its prior"),
         ({}, 0.1 * np.sin(9 * X), "noise", "residuals are larger"),
         ({"noise_sd": None}, 3 * np.sin(40 * X), "noise", "noise in 'y' is larger"),
-        ({"discrepancy": gc.Discrepancy()}, 0.01 * WIGGLE[0], "noise", "as rough as noise"),
+        (
+            {"discrepancy": gc.Discrepancy()},
+            0.01 * WIGGLE[0],
+            "noise",
+            "too rough for the discrepancy",
+        ),
     ],
 )
 def test_each_failure_is_named(options, y, kind, words):
