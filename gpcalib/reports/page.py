@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 
@@ -52,6 +51,8 @@ def report(item: Any, path: str | os.PathLike[str], *, title: str | None = None)
 
 
 def _image(plot: Callable[[], Any]) -> str:
+    import matplotlib.pyplot as plt  # slow to load, so only for those who draw
+
     with plt.ioff():
         figure, file = np.ravel(plot())[0].figure, io.BytesIO()
     figure.savefig(file, format="png", dpi=144)

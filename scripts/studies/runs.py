@@ -40,10 +40,6 @@ def himmelblau(a, b, _):
     return (a**2 + b, a + b**2)
 
 
-def wave(x, frequency, size, _):
-    return (size * (frequency * x).cos(),)
-
-
 NAMED = "pyrometer", "capacitor", "culture", "adsorption", "wing", "battery", "predator_prey"
 PROBLEMS = {name: LAWS[name] for name in NAMED} | {
     "Himmelblau, up to four modes": Law(
@@ -53,7 +49,6 @@ PROBLEMS = {name: LAWS[name] for name in NAMED} | {
     "eight parameters": Law(
         sixteen_responses, "", "", {}, {f"t{i}": (0, 1) for i in range(8)}, EIGHT.responses
     ),
-    "wave, two modes": Law(wave, "", "", {"x": (0, 1)}, {"w": (-6, 6), "a": (0.5, 2)}, ["y"]),
 }
 
 

@@ -293,7 +293,7 @@ def test_the_front_finds_cheap_responses_among_many():
 
 def test_an_oversized_plan_is_refused_before_anything_is_computed(monkeypatch):
     problem = Linear(m=8, n=80)
-    monkeypatch.setattr(problem.model.emulator, "moments", None)
+    monkeypatch.setattr("gpcalib.model.likelihood.Likelihood.emulate", None)
     with pytest.raises(ValueError, match="the limit for a forecast is 500"):
         gc.select_responses(problem.model, problem.x, size=7)
 

@@ -1,5 +1,6 @@
 import _thread
 import json
+import signal
 import threading
 import time
 import uuid
@@ -60,7 +61,10 @@ def test_it_stops_at_the_simulators_own_posterior_and_reports_failures(tmp_path)
     assert again.posterior.samples.equal(posterior.samples)
 
 
-def test_an_interrupted_loop_on_a_cluster_repeats_no_finished_run(tmp_path):
+def test_an_interrupted_loop_on_a_cluster_repeats_no_finished_run(tmp_path, request):
+    # A shell starts background jobs with Ctrl-C ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     distributed = pytest.importorskip("distributed")
     (folder := tmp_path / "calls").mkdir()
 
@@ -75,7 +79,7 @@ def test_an_interrupted_loop_on_a_cluster_repeats_no_finished_run(tmp_path):
         _thread.interrupt_main()
 
     cluster = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1"}
-    with distributed.Client(**cluster, dashboard_address=None) as client:
+    with distributed.Client(**cluster, dashboard_address="127.0.0.1:0") as client:
         options = {"runs": 16, "path": tmp_path / "runs", "executor": client.get_executor()}
         threading.Thread(target=interrupt, daemon=True).start()
         with pytest.raises(KeyboardInterrupt):
