@@ -53,7 +53,8 @@ def sources_of(posterior: Posterior) -> Sources:
     covariance, weights = solved(linear.errors)
     own = torch.stack([(weights * (part @ weights)).sum(-2) for part in parts], -1).clamp_min(0)
     # Each draw counts as far as it moves the interval's end, so the wide ones count the most.
-    sd, end = sd_of(covariance), _interval_end(sd_of(covariance))
+    sd = sd_of(covariance)
+    end = _interval_end(sd)
     own = (own * ((-(end / sd).square() / 2).exp() / sd**3).unsqueeze(-1)).sum(0)
     sds = [
         sd_of(solved(linear.errors - cut * part)[0]) for cut, part in zip(_CUTS, parts, strict=True)
